@@ -1,0 +1,1 @@
+"""The benchmark: tilemul against whichever peers are installed. Run `python -m tilemul.bench`."""

@@ -1,0 +1,1 @@
+"""What every back end shares: types, tensors, stores, epilogues and the problem."""

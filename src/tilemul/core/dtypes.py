@@ -1,0 +1,65 @@
+"""Element types, whichever library names them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class DType(NamedTuple):
+    name: str
+    kind: str  # "f", "i", "u" or "b", as in NumPy
+    size: int  # bytes
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "f"
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and greatest value of an integer or bool type."""
+        count = 2 if self.kind == "b" else 256**self.size
+        return (-count // 2, count // 2 - 1) if self.kind == "i" else (0, count - 1)
+
+    def holds(self, low: int, high: int) -> bool:
+        return self.limits[0] <= low and high <= self.limits[1]
+
+    def to_numpy(self) -> np.dtype[Any]:
+        if self == BFLOAT16:
+            import ml_dtypes  # slow to import, and needed for this type alone
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.name)
+
+
+FLOAT16, FLOAT32, FLOAT64 = (DType(f"float{8 * n}", "f", n) for n in (2, 4, 8))
+INT8, INT16, INT32, INT64 = (DType(f"int{8 * n}", "i", n) for n in (1, 2, 4, 8))
+UINT8, UINT16, UINT32, UINT64 = (DType(f"uint{8 * n}", "u", n) for n in (1, 2, 4, 8))
+BFLOAT16 = DType("bfloat16", "f", 2)
+BOOL = DType("bool", "b", 1)
+INT128 = DType("int128", "i", 16)  # for exact epilogues only; no tensor has it
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        *(FLOAT64, FLOAT32, BFLOAT16, FLOAT16),
+        *(INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, BOOL),
+    )
+}
+
+
+def as_dtype(spelling: Any, argument: str) -> DType:
+    """The type that a string, or a dtype object of NumPy, PyTorch or JAX, stands for."""
+    if type(spelling).__module__ == "torch":
+        name = str(spelling).removeprefix("torch.")
+    elif isinstance(spelling, str) and spelling in DTYPES:
+        name = spelling
+    else:
+        try:
+            name = np.dtype(spelling).name
+        except (TypeError, ValueError, SyntaxError):
+            name = str(spelling)
+    if name not in DTYPES:
+        raise TypeError(
+            f"{argument}: the type {name!r} is not supported; use one of {', '.join(DTYPES)}"
+        )
+    return DTYPES[name]

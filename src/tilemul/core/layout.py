@@ -1,0 +1,85 @@
+"""How a tensor's elements lie in memory, and whether two of them meet."""
+
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .dtypes import DType
+
+# Deciding overlap is NP-hard. Past this much search, strides count as overlapping.
+_OVERLAP_EFFORT = 100_000
+
+
+class Layout(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # bytes, signed
+    swapped: bool = False  # stored in the other byte order
+
+    @classmethod
+    def contiguous(cls, dtype: DType, shape: tuple[int, ...], swapped: bool = False) -> "Layout":
+        strides, step = [], dtype.size
+        for size in reversed(shape):
+            strides.append(step)
+            step *= size
+        return cls(dtype, shape, tuple(reversed(strides)), swapped)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The first byte and the end of the last, counted from element 0."""
+        if 0 in self.shape:
+            return 0, 0
+        spans = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
+        return sum(s for s in spans if s < 0), sum(s for s in spans if s > 0) + self.dtype.size
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Layout | None":
+        """These elements repeated to `shape` by strides of 0, or None if NumPy would refuse."""
+        missing = len(shape) - len(self.shape)
+        if missing < 0:
+            return None
+        strides = [0] * missing
+        for size, wanted, stride in zip(self.shape, shape[missing:], self.strides, strict=True):
+            if size not in (1, wanted):
+                return None
+            strides.append(0 if size == 1 else stride)
+        return Layout(self.dtype, shape, tuple(strides), self.swapped)
+
+    def raw(self, address: int) -> np.ndarray[Any, Any]:
+        """The memory at `address` as an array of uninterpreted elements, which owns nothing."""
+        interface = {
+            "version": 3,
+            "data": (address, False),
+            "typestr": f"|V{self.dtype.size}",
+            "shape": self.shape,
+            "strides": self.strides,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    def repeats_elements(self) -> bool:
+        """Whether two indices reach the same byte."""
+        if 0 in self.shape:
+            return False
+        axes = sorted((abs(s), n) for s, n in zip(self.strides, self.shape, strict=True) if n > 1)
+        covered = self.dtype.size
+        for stride, size in axes:
+            if stride < covered:
+                break
+            covered += stride * (size - 1)
+        else:
+            return False
+        # The axes interleave, which may still be sound. Two indices that meet can be shifted
+        # until one is 0 on the first axis where they differ, and both are 0 before it.
+        rest = self.raw(1 << 62)  # only the addresses are compared
+        while rest.ndim:
+            if share_memory(rest[:1], rest[1:]):
+                return True
+            rest = rest[0, ...]
+        return False
+
+
+def share_memory(x: np.ndarray[Any, Any], y: np.ndarray[Any, Any]) -> bool:
+    try:
+        return np.shares_memory(x, y, _OVERLAP_EFFORT)  # type: ignore[arg-type]
+    except (np.exceptions.TooHardError, OverflowError):
+        return True

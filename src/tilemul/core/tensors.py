@@ -1,0 +1,247 @@
+"""Reading the tensors of any library in place, and making results in the same library.
+
+Every call passes through `read`, so it does the least it can: it returns plain tuples of the
+library's own objects. They become a `Layout` only when a call is planned.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from . import dlpack
+from .dlpack import CPU, DLDevice
+from .dtypes import FLOAT64, INT32, INT64, DType, as_dtype
+from .layout import Layout
+
+# (library, its dtype, shape, its strides): all that planning needs, and hashable.
+Form = tuple["Library", Any, tuple[int, ...], tuple[int, ...] | None]
+# (form, data, owner). Data is a NumPy array, an address, or a scalar's value; the owner keeps
+# the memory alive.
+Tensor = tuple[Form, Any, object]
+
+
+class Library:
+    """NumPy, and whatever `numpy.asarray` takes. Other libraries override what differs."""
+
+    def read(self, x: Any, name: str, write: bool) -> Tensor:
+        if type(x) is not np.ndarray:
+            x = self._as_array(x, name, write)
+        if write and not x.flags.writeable:
+            raise ValueError(f"{name} is read-only")
+        return (self, x.dtype, x.shape, x.strides), x, x
+
+    def _as_array(self, x: Any, name: str, write: bool) -> Any:
+        if write and not isinstance(x, np.ndarray):
+            raise TypeError(f"{name} must be a writable tensor, not {type(x).__name__}")
+        if "numpy.ma" in sys.modules and _holds_masked(x):
+            raise TypeError(f"{name} is a masked array, whose mask would be lost; use .filled()")
+        try:
+            return np.asarray(x)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} cannot be read as a tensor: {error}") from error
+
+    def layout(self, form: Form, name: str) -> Layout:
+        _, dtype, shape, strides = form
+        assert strides is not None
+        return Layout(as_dtype(dtype, name), shape, strides, not dtype.isnative)
+
+    def allocator(self, result: Layout) -> Callable[[], tuple[Any, Any]]:
+        """A function that gives a new contiguous tensor, and its data."""
+        shape, dtype = result.shape, result.dtype.to_numpy()
+
+        def allocate() -> tuple[Any, Any]:
+            array = np.empty(shape, dtype)
+            return array, array
+
+        return allocate
+
+    def deliver(self, result: Any, like: Any) -> Any:
+        """What the caller gets for an allocated tensor that now holds the result."""
+        return result if result.ndim else result[()]
+
+    def mark_written(self, out: Any) -> None:
+        """Tells the library that `out` is about to change."""
+
+
+class _DLPack(Library):
+    def read(self, x: Any, name: str, write: bool) -> Tensor:
+        try:
+            if hasattr(x, "__dlpack_device__"):
+                _require_host(device_of(x), name)
+            lent = dlpack.borrow(x)
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(f"{name} cannot be read through DLPack: {error}") from error
+        _require_host(lent.device, name)
+        if write and not lent.writable:
+            raise ValueError(f"{name} is read-only, or its DLPack capsule does not say otherwise")
+        return (self, lent.dtype, lent.shape, lent.strides), lent.address, lent.capsule
+
+    def layout(self, form: Form, name: str) -> Layout:
+        dtype, shape, strides = as_dtype(form[1], name), tuple(form[2]), form[3]
+        if strides is None:
+            return Layout.contiguous(dtype, shape)
+        return Layout(dtype, shape, tuple(stride * dtype.size for stride in strides))
+
+
+class _Torch(_DLPack):
+    """Read through its attributes, which is ten times as fast as its `__dlpack__`."""
+
+    def read(self, x: Any, name: str, write: bool) -> Tensor:
+        if not x.is_cpu:
+            raise _not_on_host(x.device, name)
+        if x.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise ValueError(
+                f"{name} requires grad, and tilemul records none; "
+                "detach it, or call under torch.no_grad()"
+            )
+        if x.is_neg():
+            if write:
+                raise ValueError(f"{name} is a lazily negated view, and cannot be written")
+            x = x.resolve_neg()
+        try:
+            form, address = (self, x.dtype, x.shape, x.stride()), x.data_ptr()
+        except RuntimeError as error:
+            raise TypeError(f"{name} is not a dense tensor in memory: {error}") from error
+        if not address and x.numel():
+            raise TypeError(f"{name} is a {type(x).__name__} with no memory behind it")
+        return form, address, x
+
+    def allocator(self, result: Layout) -> Callable[[], tuple[Any, Any]]:
+        torch = sys.modules["torch"]
+        dtype = getattr(torch, result.dtype.name)
+        strides = tuple(stride // result.dtype.size for stride in result.strides)
+        empty = partial(
+            torch.empty_strided, result.shape, strides, dtype=dtype, device=torch.device("cpu")
+        )
+
+        def allocate() -> tuple[Any, Any]:
+            try:
+                tensor = empty()
+            except RuntimeError as error:
+                raise MemoryError(f"no memory for a result of shape {result.shape}") from error
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def deliver(self, result: Any, like: Any) -> Any:
+        return result
+
+    def mark_written(self, out: Any) -> None:
+        sys.modules["torch"].autograd.graph.increment_version(out)
+
+
+class _Jax(Library):
+    def read(self, x: Any, name: str, write: bool) -> Tensor:
+        if write:
+            raise TypeError(f"{name} is a JAX array, and those are immutable")
+        if isinstance(x, sys.modules["jax"].core.Tracer):
+            raise TypeError(f"{name} is traced by JAX; call tilemul outside jit, grad and vmap")
+        if x.is_deleted():
+            raise ValueError(f"{name} has been deleted or donated")
+        for device in x.devices():
+            if device.platform != "cpu":
+                raise _not_on_host(device, name)
+        return super().read(x, name, write)  # on the CPU, a view
+
+    def allocator(self, result: Layout) -> Callable[[], tuple[Any, Any]]:
+        dtype, jax = result.dtype.to_numpy(), sys.modules["jax"]
+
+        def allocate() -> tuple[Any, Any]:
+            if dtype.itemsize == 8 and not jax.config.jax_enable_x64:
+                raise TypeError(
+                    f"a is a JAX array, and JAX would narrow the {dtype} result; "
+                    "choose an out_dtype, or turn on jax_enable_x64"
+                )
+            array = aligned_empty(result.shape, dtype)  # or JAX would copy it
+            return array, array
+
+        return allocate
+
+    def deliver(self, result: Any, like: Any) -> Any:
+        device = min(like.devices(), key=lambda device: device.id) if like.committed else None
+        return sys.modules["jax"].device_put(result, device, may_alias=True)
+
+
+class _Scalars(Library):
+    """Python numbers in an epilogue, which reach the kernel by value."""
+
+    def layout(self, form: Form, name: str) -> Layout:
+        return Layout(form[1], (), ())
+
+
+NUMPY, DLPACK, TORCH, JAX, SCALARS = Library(), _DLPack(), _Torch(), _Jax(), _Scalars()
+
+
+def read(x: Any, name: str, write: bool = False) -> Tensor:
+    return _library_of(type(x)).read(x, name, write)  # type: ignore[arg-type]
+
+
+def read_input(x: Any, name: str) -> Tensor:
+    """As `read`, for what may also be a Python number."""
+    dtype: DType
+    if type(x) is float:
+        dtype = FLOAT64
+    elif type(x) is int:
+        if not INT64.holds(x, x):
+            raise ValueError(f"{name} is an integer that does not fit in 64 bits")
+        dtype = INT32 if INT32.holds(x, x) else INT64
+    else:
+        return read(x, name)
+    return (SCALARS, dtype, (), ()), x, None
+
+
+def detached(x: Any) -> Any:
+    """`x` without its autograd history, if it has one."""
+    return x.detach() if _library_of(type(x)) is TORCH else x  # type: ignore[arg-type]
+
+
+def layout_of(form: Form, name: str) -> Layout:
+    return form[0].layout(form, name)
+
+
+def address_of(data: Any) -> int:
+    return data if type(data) is int else data.ctypes.data  # type: ignore[no-any-return]
+
+
+def aligned_empty(
+    shape: tuple[int, ...], dtype: np.dtype[Any], alignment: int = 64
+) -> np.ndarray[Any, Any]:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % alignment)
+
+
+def device_of(tensor: Any) -> DLDevice:
+    """The device that holds `tensor`. Lists and other plain Python data are on the CPU."""
+    if not hasattr(tensor, "__dlpack_device__"):
+        return CPU
+    device_type, device_id = tensor.__dlpack_device__()
+    return DLDevice(int(device_type), int(device_id))
+
+
+@lru_cache(256)
+def _library_of(kind: type) -> Library:
+    if issubclass(kind, np.ndarray):
+        return NUMPY
+    if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
+        return TORCH
+    if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
+        return JAX if hasattr(kind, "devices") else NUMPY
+    return DLPACK if hasattr(kind, "__dlpack__") else NUMPY
+
+
+def _holds_masked(x: Any) -> bool:
+    rows = x if isinstance(x, list | tuple) else (x,)
+    return any(isinstance(row, np.ma.MaskedArray) for row in rows)
+
+
+def _require_host(device: DLDevice, name: str) -> None:
+    if not device.is_host:
+        raise _not_on_host(device, name)
+
+
+def _not_on_host(device: object, name: str) -> ValueError:
+    return ValueError(f"{name} is on the device {device}; every tensor must be on the CPU")

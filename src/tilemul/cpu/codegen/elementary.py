@@ -1,0 +1,90 @@
+"""exp, log and powers on vectors of float32 or float64, to a few units in the last place."""
+
+import math
+
+from ...core.functions import polynomial
+from ...jit.ir import I32, Type, Value, Variable
+
+# ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
+_LN2_HIGH = {32: 0.693359375, 64: 0.6931471803691238}
+_LN2_LOW = {32: -2.1219444005469057e-4, 64: 1.9082149292705877e-10}
+_FRACTION_BITS = {32: 23, 64: 52}
+_BIAS = {32: 127, 64: 1023}
+
+
+def rounded(x: Value) -> Value:
+    """To the nearest whole number, ties to even."""
+    whole_from = 2.0 ** _FRACTION_BITS[x.type.bits]
+    size = abs(x)
+    return (size < whole_from).select((size + whole_from - whole_from).intrinsic("copysign", x), x)
+
+
+class Elementary:
+    """The primitives of `core.functions`, for one float type."""
+
+    def __init__(self, bits: int) -> None:
+        self.bits, self.double = bits, bits == 64
+        self.real, self.integer = Type("f", bits), Type("i", bits)
+        self.fraction, self.bias = _FRACTION_BITS[bits], _BIAS[bits]
+
+    def copysign(self, size: Value, sign: Value) -> Value:
+        return size.intrinsic("copysign", sign)
+
+    def exp(self, x: Value) -> Value:
+        n, rest = self._reduce(x)
+        # Two factors, because 2^n alone may overflow, or be subnormal.
+        half = n >> 1
+        return (rest + 1) * self._two_to(half) * self._two_to(n - half)
+
+    def expm1(self, x: Value) -> Value:
+        n, rest = self._reduce(x.at_least(-40))
+        half = self._two_to(n - 1)
+        return (x > (self.bias + 1) * math.log(2)).select(
+            math.inf, rest.times_plus(half, half - 0.5) * 2
+        )
+
+    def log(self, x: Value) -> Value:
+        """x is m 2^n with m near 1, and log m is 2 atanh((m - 1) / (m + 1))."""
+        tiny = x < 2.0 ** (1 - self.bias)
+        bits = tiny.select(x * 2.0**64, x).view(self.integer)
+        n = (bits - x.like(math.sqrt(0.5)).view(self.integer)) >> self.fraction
+        m = (bits - (n << self.fraction)).view(self.real)
+        s = (m - 1) / (m + 1)
+        series = s * polynomial(s * s, [2 / (2 * i + 1) for i in range(11 if self.double else 5)])
+        n = n.to(I32).to(self.real)
+        n = tiny.select(n - 64, n)
+        value = n.times_plus(_LN2_HIGH[self.bits], n.times_plus(_LN2_LOW[self.bits], series))
+        special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
+        return ((x > 0) & (x < math.inf)).select(value, special)
+
+    def power(self, x: Value, p: Value) -> Value:
+        size = self.exp(p * self.log(abs(x)))
+        whole = rounded(p).equals(p)
+        odd = whole & rounded(p * 0.5).differs(p * 0.5)
+        value = odd.select(self.copysign(size, x), size)
+        value = ((x < 0) & (x > -math.inf) & ~whole).select(math.nan, value)
+        return (p.equals(0) | x.equals(1) | (x.equals(-1) & whole & ~odd)).select(1, value)
+
+    def whole_power(self, x: Value, p: Value) -> Value:
+        """By squaring, so that `y ** 2` is `y * y`. The exponent is one integer."""
+        total, square, rest = Variable(x.like(1)), Variable(x), Variable((p < 0).select(-p, p))
+        with x.function.repeat() as leave_if:
+            total.value = (rest.value & 1).equals(1).select(total.value * square.value, total.value)
+            rest.value = rest.value // 2
+            leave_if(rest.value.equals(0))
+            square.value = square.value * square.value
+        return x.function.choose(p < 0, lambda: 1 / total.value, lambda: total.value)
+
+    def _reduce(self, x: Value) -> tuple[Value, Value]:
+        """n and exp(r) - 1, where x is n ln 2 + r."""
+        limit = (self.bias + self.fraction + 3) * math.log(2)  # past it exp is 0 or infinite
+        x = x.at_least(-limit).at_most(limit)
+        shift = x.like(1.5 * 2.0**self.fraction)  # adding it rounds, and leaves n in the low bits
+        shifted = x.times_plus(1 / math.log(2), shift)
+        n = shifted - shift
+        r = n.times_plus(-_LN2_LOW[self.bits], n.times_plus(-_LN2_HIGH[self.bits], x))
+        terms = [1 / math.factorial(i) for i in range(1, 14 if self.double else 8)]
+        return shifted.view(self.integer) - shift.view(self.integer), r * polynomial(r, terms)
+
+    def _two_to(self, n: Value) -> Value:
+        return ((n + self.bias) << self.fraction).view(self.real)

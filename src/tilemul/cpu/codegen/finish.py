@@ -1,0 +1,165 @@
+"""The epilogue and the store, for a strip of sums that the tile has just left in the cache.
+
+`kernel(nest, bases, sums, zeros, row, column, rows, columns, sums_row)` gives 1 if an integer did
+not fit the result. `bases` has each tensor's address for this matrix of the batch, and `zeros`
+the sums of a flipped row of zeros.
+"""
+
+import operator
+from collections.abc import Callable
+
+from ...core.dtypes import DType
+from ...core.epilogue import Program
+from ...core.functions import DERIVED
+from ...jit.ir import BIT, I64, POINTER, Function, Module, Type, Value, Variable
+from ..isa import Isa
+from ..specs import Access, FinishSpec, Nest
+from .convert import convert
+from .elementary import Elementary
+from .memory import element_of, first_lanes, gather, in_order, load, scatter, store
+from .records import Record
+
+_RESULT = 2  # its place among a problem's tensors
+
+_ON_NUMBERS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "positive": lambda x: x,
+    "absolute": abs,
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1 / x,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "minimum": lambda x, y: y.equals(y).select(x.at_most(y), y),
+    "maximum": lambda x, y: y.equals(y).select(x.at_least(y), y),
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": lambda x, y: x.equals(y),
+    "not_equal": lambda x, y: x.differs(y),
+    "isnan": lambda x: x.differs(x),
+}
+_ON_BOOLS: dict[str, Callable[..., Value]] = {
+    "logical_and": operator.and_,
+    "logical_or": operator.or_,
+    "logical_xor": operator.xor,
+    "logical_not": operator.invert,
+}
+
+
+def generate_finish(module: Module, isa: Isa, spec: FinishSpec) -> None:
+    function = Function(module, "kernel", I64, *[POINTER] * 4, *[I64] * 5)
+    record, bases, sums, zeros, first_row, first_column, rows, columns, sums_row = (
+        function.arguments
+    )
+    nest, types = Record(Nest, record), spec.types
+    result, *inputs = (
+        _Strided(isa, access, (bases + 8 * i), nest.end + 16 * i, first_column)
+        for i, access in enumerate(spec.tensors, _RESULT)
+    )
+    parts, part_stride = nest.parts, nest.sums_part
+    overflowed = Variable(function.constant(0, BIT))
+
+    def summed(start: Value, column: Value, lanes: int, count: Value | None) -> Value:
+        address, type = start + column * types.sums.size, element_of(types.sums).vector(lanes)
+        total = Variable(load(isa, address, type, count))
+        if spec.split:
+            with function.loop(1, parts) as part:
+                total.value += load(isa, address + part * part_stride, type, count)
+        return total.value
+
+    def finish(row: Value, column: Value, lanes: int, count: Value | None) -> None:
+        total = summed(sums + row * sums_row, column, lanes, count)
+        if spec.flipped:
+            total -= summed(zeros, column, lanes, count)
+        values = [x.read(first_row + row, column, lanes, count, types.steps) for x in inputs]
+        exponents = [x.slot.load() for x in inputs]
+        value = _evaluate(spec.program, total.to(element_of(types.steps)), values, exponents)
+        if types.checked:
+            outside = _outside(value, types.steps, types.result)
+            overflowed.value |= (outside if count is None else outside & first_lanes(count, lanes)).any()
+        result.write(first_row + row, column, convert(isa, value, types.steps, types.result), count)
+
+    # Several vectors at once, so that the long chains of an activation overlap.
+    lanes = max(2, isa.lanes(types.steps))
+    wide = 2 * lanes
+    with function.loop(0, rows) as row:
+        with function.loop(0, columns & -wide, wide) as column:
+            finish(row, column, wide, None)
+        with function.loop(columns & -wide, columns, lanes) as column:
+            finish(row, column, lanes, columns - column)
+    function.give(overflowed.value.to(I64))
+
+
+class _Strided:
+    """The result or one of the inputs, from the strip's first column on."""
+
+    def __init__(self, isa: Isa, access: Access, slot: Value, strides: Value, first: Value) -> None:
+        self.isa, self.access, self.element = isa, access, element_of(access.dtype)
+        self.slot, self.row_stride = slot, strides.load()
+        self.column_stride = (strides + 8).load()
+        if access.columns != "any":
+            self.column_stride = first.like(access.dtype.size if access.columns == "unit" else 0)
+        self.start = slot.load(POINTER) + first * self.column_stride
+        # A Python number arrives as a float64 or an int64.
+        self.number = slot.load(Type(access.dtype.kind.replace("b", "u"), 64))
+
+    def read(self, row: Value, column: Value, lanes: int, count: Value | None, to: DType) -> Value:
+        dtype, swapped, columns = self.access
+        if columns == "value":
+            return self.number.to(element_of(to)).splat(lanes)
+        address, type = self._at(row, column), self.element.vector(lanes)
+        if columns == "unit":
+            stored = load(self.isa, address, type, count)
+        elif columns == "zero":
+            stored = address.load(self.element).splat(lanes)
+        else:
+            stored = gather(address, self.column_stride, type, count)
+        return convert(self.isa, in_order(stored, swapped), dtype, to)
+
+    def write(self, row: Value, column: Value, vector: Value, count: Value | None) -> None:
+        address, stored = self._at(row, column), in_order(vector, self.access.swapped)
+        if self.access.columns == "unit":
+            store(self.isa, address, stored, count)
+        else:
+            scatter(address, self.column_stride, stored, count)
+
+    def _at(self, row: Value, column: Value) -> Value:
+        return self.start + row * self.row_stride + column * self.column_stride
+
+
+def _evaluate(program: Program, sums: Value, inputs: list[Value], exponents: list[Value]) -> Value:
+    elementary = Elementary(64 if sums.type.bits == 64 else 32)
+    values = [sums]
+
+    def number(step: int) -> Value:
+        return values[step].to(sums.type)
+
+    def truth(step: int) -> Value:
+        return values[step].differs(0)
+
+    for operation, *uses in program.steps[1:]:
+        if operation == "input":
+            value = inputs[uses[0]]
+        elif operation == "where":
+            value = truth(uses[0]).select(number(uses[1]), number(uses[2]))
+        elif operation == "whole_power":
+            value = elementary.whole_power(number(uses[0]), exponents[program.steps[uses[1]][1]])
+        elif operation in _ON_BOOLS:
+            value = _ON_BOOLS[operation](*map(truth, uses))
+        elif operation in _ON_NUMBERS:
+            value = _ON_NUMBERS[operation](*map(number, uses))
+        elif operation in DERIVED:
+            value = DERIVED[operation](number(uses[0]), elementary)
+        else:
+            value = getattr(elementary, operation)(*map(number, uses))
+        values.append(value)
+    return number(-1)
+
+
+def _outside(x: Value, steps: DType, result: DType) -> Value:
+    (low, high), (least, greatest) = result.limits, steps.limits
+    return (x < max(low, least)) | (x > min(high, greatest))

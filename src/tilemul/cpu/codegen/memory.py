@@ -1,0 +1,165 @@
+"""Loading and storing vectors: whole, in part or strided, and never past an operand's page."""
+
+from ...core.dtypes import DType
+from ...jit.ir import I32, I64, U8, Operand, Type, Value
+from ..isa import Isa
+from ..specs import Source
+
+_PAGE = 4096  # the smallest on any system
+
+
+def element_of(dtype: DType) -> Type:
+    """How a type is held in registers; 16-bit floats and bools are held as their bits."""
+    plain = dtype.kind in "iu" or dtype.size >= 4
+    return Type(dtype.kind if plain else "u", 8 * dtype.size)
+
+
+def first_lanes(count: Value, lanes: int) -> Value:
+    return count.function.lane_numbers(lanes) < count.at_most(lanes).to(I32)
+
+
+def load(isa: Isa, address: Value, type: Type, count: Value | None = None) -> Value:
+    """A vector, or its first `count` lanes (at least one) and zeros."""
+    if count is None:
+        return address.load(type)
+    function, size = address.function, type.bits // 8
+    mask, zeros = first_lanes(count, type.lanes), function.constant(0, type)
+    if size >= isa.masked_from:
+        return function.call(type, f"llvm.masked.load.{type.suffix}.p0", address, mask, zeros)
+
+    def copied() -> Value:
+        copy = function.reserve(type)
+        with function.loop(0, count.at_most(type.lanes) * size) as byte:
+            (copy + byte).store((address + byte).load(U8))
+        return copy.load(type)
+
+    # Memory is mapped by the page, so reading on within one cannot fault.
+    within_page = (address.to(I64) & (_PAGE - 1)) <= _PAGE - size * type.lanes
+    return mask.select(function.choose(within_page, lambda: address.load(type), copied), zeros)
+
+
+def store(isa: Isa, address: Value, vector: Value, count: Value | None = None) -> None:
+    """A vector, or its first `count` lanes."""
+    function, (_, bits, lanes) = address.function, vector.type
+    if count is None:
+        address.store(vector)
+    elif isa.masked_stores:
+        name = f"llvm.masked.store.{vector.type.suffix}.p0"
+        function.call(None, name, vector, address, first_lanes(count, lanes))
+    else:  # one store for each bit of the count
+        count = count.at_most(lanes)
+        with function.when(count.equals(lanes)):
+            address.store(vector)
+        while lanes > 1:
+            lanes //= 2
+            low, high = vector.shuffle(range(lanes)), vector.shuffle(range(lanes, 2 * lanes))
+            wanted = (count & lanes).differs(0)
+            with function.when(wanted):
+                address.store(low)
+            address, vector = address + (count & lanes) * (bits // 8), wanted.select(high, low)
+
+
+def gather(address: Value, stride: Value, type: Type, count: Value | None = None) -> Value:
+    """As `load`, with `stride` bytes between lanes."""
+    function = address.function
+    indices = [i if count is None else (count - 1).at_most(i) for i in range(type.lanes)]
+    vector = function.vector([(address + stride * i).load(type.vector(0)) for i in indices])
+    return vector if count is None else first_lanes(count, type.lanes).select(vector, 0)
+
+
+def scatter(address: Value, stride: Value, vector: Value, count: Value | None = None) -> None:
+    # Lanes past the count land on the last element, and are then overwritten by its own.
+    for i in reversed(range(vector.type.lanes)):
+        (address + stride * (i if count is None else (count - 1).at_most(i))).store(vector.lane(i))
+
+
+def in_order(vector: Value, swapped: bool) -> Value:
+    """Changes between the other byte order and this machine's, if `swapped`."""
+    if not swapped:
+        return vector
+    return vector.view(Type("u", vector.type.bits)).intrinsic("bswap").view(vector.type)
+
+
+def interleave(vectors: list[Value]) -> Value:
+    """Lane 0 of each vector, then lane 1 of each, and so on; their number is a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    even, odd = interleave(vectors[0::2]), interleave(vectors[1::2])
+    lanes = even.type.lanes
+    return even.shuffle((i + side for i in range(lanes) for side in (0, lanes)), odd)
+
+
+def exchange(x: Value, y: Value, span: int) -> tuple[Value, Value]:
+    """Swaps x's odd runs of `span` lanes with y's even ones: one stage of a transposition."""
+    lanes = x.type.lanes
+    low = (i + lanes - span if i & span else i for i in range(lanes))
+    high = (i + lanes if i & span else i + span for i in range(lanes))
+    return x.shuffle(low, y), x.shuffle(high, y)
+
+
+def transpose(rows: list[Value]) -> list[Value]:
+    """Transposes a square, with as few shuffles as can be across x86's 128-bit halves."""
+    lanes = len(rows)
+    near = min(lanes, 128 // rows[0].type.bits)
+    zips = [
+        [i - i % near + half + i % near // 2 + i % 2 * lanes for i in range(lanes)]
+        for half in (0, near // 2)
+    ]
+    for _ in range(near.bit_length() - 1):
+        pairs = [(rows[i], rows[i + near // 2]) for i in range(lanes) if i % near < near // 2]
+        rows = [x.shuffle(picks, y) for x, y in pairs for picks in zips]
+    for span in (near << stage for stage in range((lanes // near).bit_length() - 1)):
+        for i in (i for i in range(lanes) if not i & span):
+            rows[i], rows[i + span] = exchange(rows[i], rows[i + span], span)
+    return rows
+
+
+class Reader:
+    """Reads a step along K for a vector of lines. It feeds both the tile and the packer."""
+
+    def __init__(self, isa: Isa, source: Source, line_stride: Value, k_stride: Value) -> None:
+        self.isa, self.source, self.element = isa, source, element_of(source.dtype)
+        self.line_stride, self.k_stride = line_stride, k_stride
+
+    def line(self, start: Value, index: Value) -> Value:
+        """The address of a line. In panels, `line_stride` is from one panel to the next."""
+        width, unit = self.source.width, self.source.depth * self.source.dtype.size
+        return start + (index // width * self.line_stride + index % width * unit)
+
+    def step(
+        self,
+        line: Value,
+        step: Value,
+        lanes: int,
+        depth: int,
+        count: Value | None = None,
+        k: Value | None = None,
+    ) -> Value:
+        """[lanes][depth] elements as stored; zeros past `count` lines, or from `k` on."""
+        if self.source.order == "panels":
+            return self._from_panel(line, step, lanes, depth)
+        vectors = []
+        for index in (step * depth + i for i in range(depth)):
+            if k is None:
+                vectors.append(self._across(line, index, lanes, count))
+            else:
+                vector = self._across(line, index.at_most(k - 1), lanes, count)
+                vectors.append((index < k).select(vector, 0))
+        return interleave(vectors)
+
+    def _across(self, line: Value, index: Operand, lanes: int, count: Value | None) -> Value:
+        address, type = line + self.k_stride * index, self.element.vector(lanes)
+        if self.source.order == "lines":
+            return in_order(load(self.isa, address, type, count), self.source.swapped)
+        return in_order(gather(address, self.line_stride, type, count), self.source.swapped)
+
+    def _from_panel(self, line: Value, step: Value, lanes: int, depth: int) -> Value:
+        """Panels are padded with zeros. They may be deeper than is asked for, never shallower."""
+        dtype, _, _, width, stored = self.source
+        steps = stored // depth
+        address = line + step // steps * (width * stored * dtype.size)
+        vector = address.load(self.element.vector(lanes * stored))
+        if steps == 1:
+            return vector
+        whole, part = (Type("u", self.element.bits * n) for n in (stored, depth))
+        return (vector.view(whole) >> (step % steps * part.bits).to(whole)).to(part).view(self.element)

@@ -1,0 +1,121 @@
+"""Copying a block of an operand into panels, converted to the type that the tile multiplies.
+
+`kernel(source, panels, lines, k, line_stride, k_stride, panel_stride)` pads K with zeros to a
+whole step, and gives 1 if it watches for overflow and saw one.
+"""
+
+import math
+
+from ...core.dtypes import FLOAT32, FLOAT64
+from ...jit.ir import BIT, I64, POINTER, Function, Module, Type, Value, Variable
+from ..isa import Isa
+from ..specs import PackSpec
+from .convert import convert
+from .memory import Reader, element_of, gather, in_order, load, transpose
+
+_ROWS_AT_ONCE = 8  # streams to read together: enough to keep memory busy, and to fill whole lines
+
+
+def generate_pack(module: Module, isa: Isa, spec: PackSpec) -> None:
+    packer = _Packer(module, isa, spec)
+    if spec.width == 1:
+        packer.copy_lines()
+    elif spec.source.order == "k":
+        packer.transpose_lines()
+    else:
+        packer.copy_steps()
+    packer.function.give(packer.overflowed.value.to(I64))
+
+
+class _Packer:
+    def __init__(self, module: Module, isa: Isa, spec: PackSpec) -> None:
+        self.isa, self.spec = isa, spec
+        self.function = Function(module, "kernel", I64, POINTER, POINTER, *[I64] * 5)
+        self.source, self.panels, self.lines, self.k, *strides = self.function.arguments
+        self.line_stride, self.k_stride, self.panel_stride = strides
+        self.step_bytes = spec.width * spec.depth * spec.dtype.size
+        self.overflowed = Variable(self.function.constant(0, BIT))
+
+    def converted(self, stored: Value) -> Value:
+        isa, old, new = self.isa, self.spec.source.dtype, self.spec.dtype
+        vector = convert(isa, stored, old, new)
+        if self.spec.watch:
+            before = convert(isa, stored, old, FLOAT64 if old == FLOAT64 else FLOAT32)
+            after = convert(isa, vector, new, FLOAT32)
+            grew = (abs(before) < math.inf) & abs(after).equals(math.inf)
+            self.overflowed.value |= grew.any()
+        return vector ^ 0x80 if self.spec.flip else vector
+
+    def along_k(self, line: Value, k: Value, lanes: int, count: Value | None) -> Value:
+        source = self.spec.source
+        type = element_of(source.dtype).vector(lanes)
+        if source.order == "k":
+            stored = load(self.isa, line + k * source.dtype.size, type, count)
+        else:
+            stored = gather(line + k * self.k_stride, self.k_stride, type, count)
+        return self.converted(in_order(stored, source.swapped))
+
+    def copy_lines(self) -> None:
+        """Each line stays a line. The last vector is stored whole, into the line's padding."""
+        function, size = self.function, self.spec.dtype.size
+        lanes = self.isa.lanes(self.spec.dtype)
+        lanes = lanes if self.spec.source.order == "k" else min(lanes, 8)
+        whole = self.k & -lanes
+        with function.loop(0, self.lines) as i:
+            line, copy = self.source + i * self.line_stride, self.panels + i * self.panel_stride
+            with function.loop(0, whole, lanes) as k:
+                (copy + k * size).store(self.along_k(line, k, lanes, None))
+            with function.when(whole < self.k):
+                (copy + whole * size).store(self.along_k(line, whole, lanes, self.k - whole))
+
+    def transpose_lines(self) -> None:
+        """For lines that run along K: squares of `width` lines by `width` steps are turned over."""
+        function, (_, dtype, width, depth, _, _) = self.function, self.spec
+        span, unit = width * depth, Type("u", 8 * dtype.size * depth)
+        whole = self.k & -span
+        with function.loop(0, self.lines, width) as first:
+            # The last panel repeats its last line; the sums of that padding are never stored.
+            indices = [(first + i).at_most(self.lines - 1) for i in range(width)]
+            lines = [self.source + index * self.line_stride for index in indices]
+            panel = self.panels + first // width * self.panel_stride
+
+            def square(k: Value, count: Value | None) -> list[Value]:
+                return transpose([self.along_k(at, k, span, count).view(unit) for at in lines])
+
+            with function.loop(0, whole, span) as k:
+                for i, step in enumerate(square(k, None)):
+                    (panel + (k // depth + i) * self.step_bytes).store(step)
+            with function.when(whole < self.k):
+                for i, step in enumerate(square(whole, self.k - whole)):
+                    with function.when(whole + i * depth < self.k):
+                        (panel + (whole // depth + i) * self.step_bytes).store(step)
+
+    def copy_steps(self) -> None:
+        """For lines that lie side by side, and for any other order by gathering them."""
+        function, (source, _, width, depth, _, _) = self.function, self.spec
+        reader = Reader(self.isa, source, self.line_stride, self.k_stride)
+
+        def copy(first: Value, step: Value, count: Value | None, k: Value | None = None) -> None:
+            stored = reader.step(reader.line(self.source, first), step, width, depth, count, k)
+            panel = self.panels + first // width * self.panel_stride
+            (panel + step * self.step_bytes).store(self.converted(stored))
+
+        steps = (self.k + (depth - 1)) // depth
+        if source.order == "panels":
+            with function.loop(0, self.lines, width) as first, function.loop(0, steps) as step:
+                copy(first, step, None)
+            return
+
+        together = _ROWS_AT_ONCE // depth if source.order == "lines" else 1
+        quick_steps, quick_lines = self.k // depth & -together, self.lines // width * width
+        with (
+            function.loop(0, quick_steps, together) as step,
+            function.loop(0, quick_lines // width) as panel,
+        ):
+            for i in range(together):
+                copy(panel * width, step + i, None)
+        with (
+            function.loop(0, self.lines, width) as first,
+            function.loop((first < quick_lines).select(quick_steps, 0), steps) as step,
+        ):
+            copy(first, step, self.lines - first, self.k if depth > 1 else None)

@@ -1,0 +1,214 @@
+"""Running a job's tasks on several threads, none of which holds the GIL.
+
+Each worker has a mailbox, whose state is IDLE (spinning), ASLEEP, a job's address (offered) or
+that address plus 1 (taken). A caller offers its job to free workers, so callers share the pool
+without a lock; it works too, then takes back the offers that nobody took up. So a worker that is
+slow to wake, or missing, delays nothing.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ... import system
+from ...jit.ir import I32, I64, POINTER, Function, Module, Value, Variable
+from ..specs import CACHE_LINE, MAILBOX_BYTES, Mailbox, Pool, Work
+from .records import STOPPED, Job, Record
+
+_IDLE, _ASLEEP = 0, 1
+_SPIN_MICROSECONDS = 300  # bridges the Python between two calls, which a wake-up would double
+_POLL_MICROSECONDS = 100_000  # each look for a signal may wait 5 ms for the GIL
+_SHARES = 32  # a thread starts on its own share of the tasks, so its data stays in its cache
+
+
+def generate_threads(module: Module) -> None:
+    _generate_should_stop(module)
+    _generate_work(module)
+    _generate_worker(module)
+    _generate_run(module)
+
+
+def _microseconds(function: Function) -> Value:
+    now = function.reserve(I64, 2)
+    function.call(I32, system.CLOCK_FUNCTION, now, function.constant(1, I32))
+    return now.load() * 1_000_000 + (now + 8).load(I32).to(I64) // 1000
+
+
+def _has_passed(start: Value, now: Value, microseconds: int) -> Value:
+    return (now - start > microseconds) | (now < start)  # the clock may be set back
+
+
+def _pause(function: Function, turn: Value) -> Value:
+    """Waits a moment. Now and then gives up the core, and says that it did."""
+    if system.architecture() == "x86_64":
+        function.call(None, "llvm.x86.sse2.pause")
+    yielded = (turn & 255).equals(255)
+    with function.when(yielded, rarely=True):
+        function.call(I32, system.YIELD_FUNCTION)
+    return yielded
+
+
+@contextmanager
+def _default_rounding(function: Function) -> Iterator[None]:
+    """IEEE's defaults on every thread, whatever the caller has set, and its own mode after."""
+    if system.architecture() == "x86_64":
+        saved, default = function.reserve(I32), function.reserve(I32)
+        default.store(function.constant(0x1F80, I32))
+        function.call(None, "llvm.x86.sse.stmxcsr", saved)
+        function.call(None, "llvm.x86.sse.ldmxcsr", default)
+        yield
+        function.call(None, "llvm.x86.sse.ldmxcsr", saved)
+    elif system.architecture() == "aarch64":
+        saved = function.call(I64, "llvm.aarch64.get.fpcr")
+        function.call(None, "llvm.aarch64.set.fpcr", 0)
+        yield
+        function.call(None, "llvm.aarch64.set.fpcr", saved)
+    else:
+        yield
+
+
+def _generate_should_stop(module: Module) -> None:
+    """On the calling thread, runs Python's signal handlers now and then."""
+    function = Function(module, "should_stop", I64, POINTER, I64)
+    address, caller = function.arguments
+    job = Record(Job, address)
+    with function.when((job.at("status").acquire() & STOPPED).differs(0)):
+        function.give(1)
+    with function.when(caller.differs(0) & job.thread_state.differs(0)):
+        now = _microseconds(function)
+        with function.when(_has_passed(job.polled, now, _POLL_MICROSECONDS), rarely=True):
+            job.at("polled").store(now)
+            function.call(None, "PyEval_RestoreThread", job.pointer("thread_state"))
+            raised = function.call(I32, "PyErr_CheckSignals")
+            function.call(POINTER, "PyEval_SaveThread")
+            with function.when(raised.differs(0)):
+                job.at("status").update("or", STOPPED)
+                function.give(1)
+    function.give(0)
+
+
+def _generate_work(module: Module) -> None:
+    """Takes tasks until none is left. Seat 0 is the caller's."""
+    function = Function(module, "work", None, POINTER, I64, POINTER)
+    address, seat, scratch = function.arguments
+    job = Record(Job, address)
+    work, caller = Record(Work, job.pointer("record")), seat.equals(0).to(I64)
+    shares = work.threads.at_most(_SHARES)
+    with _default_rounding(function), function.loop(seat, seat + shares) as turn:
+        share = turn % shares
+        counter = job.pointer("counters") + share * CACHE_LINE
+        with function.repeat() as leave_if:
+            task = counter.update("add", 1)
+            leave_if(task >= (counter + 8).load())
+            leave_if(function.call(I64, "should_stop", address, caller).differs(0))
+            function.call(None, work.task, address, task, scratch, caller)
+
+
+def _generate_worker(module: Module) -> None:
+    function = Function(module, "worker", None, POINTER)
+    mailbox = Record(Mailbox, function.arguments[0])
+    state = mailbox.at("state")
+    turn, since = Variable(function.constant(0)), Variable(_microseconds(function))
+    with function.repeat():
+        job = state.acquire()
+        with function.when(job.differs(_IDLE)), function.when(state.replace(job, job + 1)):
+            function.call(None, "work", job.to(POINTER), mailbox.seat, mailbox.pointer("scratch"))
+            state.release(_IDLE)
+            turn.value, since.value = function.constant(0), _microseconds(function)
+        turn.value += 1
+        with function.when(_pause(function, turn.value)):
+            tired = _has_passed(since.value, _microseconds(function), _SPIN_MICROSECONDS)
+            with function.when(tired), function.when(state.replace(_IDLE, _ASLEEP)):
+                wait = function.constant(1, I32)
+                function.call(I32, "PyThread_acquire_lock", mailbox.pointer("lock"), wait)
+                since.value = _microseconds(function)
+
+
+def _generate_run(module: Module) -> None:
+    """`run(pool, record, slots)`, with the GIL held. Gives a status; STOPPED has raised."""
+    function = Function(module, "run", I64, POINTER, POINTER, POINTER)
+    pool, work = Record(Pool, function.arguments[0]), Record(Work, function.arguments[1])
+
+    slots = function.arguments[2]
+    with function.when(work.exchange.differs(0)):
+        slots.store(slots.load(I64.vector(2)).shuffle((1, 0)))
+
+    # One caller at a time has the pool's scratch; any other allocates its own.
+    kept = pool.at("scratch").update("xchg", 0)
+    own = function.choose(
+        kept.equals(0),
+        lambda: function.call(POINTER, "PyMem_RawMalloc", work.scratch + CACHE_LINE).to(I64),
+        lambda: kept,
+    )
+    with function.when(own.equals(0), rarely=True):
+        function.call(POINTER, "PyErr_NoMemory")
+        function.give(STOPPED)
+    scratch = ((own + (CACHE_LINE - 1)) & -CACHE_LINE).to(POINTER)
+
+    job = Record(Job, function.reserve(I64, len(Job._fields)))
+    counters = function.reserve(I64, (_SHARES + 2) * CACHE_LINE // 8) + CACHE_LINE
+    should_stop = Value(function, POINTER, "@should_stop")
+    for name, value in zip(
+        Job._fields,
+        (work.address, slots, scratch, should_stop, counters, 0, 0, 0),
+        strict=True,
+    ):
+        job.at(name).store(value)
+    shares, first = work.threads.at_most(_SHARES), Variable(function.constant(0))
+    with function.loop(0, shares) as share:
+        (counters + share * CACHE_LINE).store(first.value)
+        first.value = (share + 1) * work.tasks // shares
+        (counters + share * CACHE_LINE + 8).store(first.value)
+
+    asked = _offer(pool, job, work.threads - 1)
+    with function.when(work.unlock.differs(0)):
+        job.at("polled").store(_microseconds(function))
+        job.at("thread_state").store(function.call(POINTER, "PyEval_SaveThread"))
+    function.call(None, "work", job.address, 0, scratch)
+    _collect(pool, job, asked)
+    with function.when(work.after.differs(0) & job.status.equals(0)), _default_rounding(function):
+        function.call(None, work.after, job.address)
+    with function.when(work.unlock.differs(0)):
+        function.call(None, "PyEval_RestoreThread", job.pointer("thread_state"))
+
+    with function.when(kept.differs(0)):
+        pool.at("scratch").release(kept)
+    with function.when(kept.equals(0)):
+        function.call(None, "PyMem_RawFree", own.to(POINTER))
+    function.give(job.status)
+
+
+def _mailbox(pool: Record, index: Value) -> Record:
+    return Record(Mailbox, pool.pointer("mailboxes") + index * MAILBOX_BYTES)
+
+
+def _offer(pool: Record, job: Record, helpers: Value) -> Value:
+    """Offers the job to so many free workers. Gives how many mailboxes it looked at."""
+    function, offer = helpers.function, job.address.to(I64)
+    wanted, asked = Variable(helpers), Variable(helpers.like(0))
+    with function.repeat() as leave_if:
+        leave_if(wanted.value.equals(0) | (asked.value >= pool.workers))
+        mailbox = _mailbox(pool, asked.value)
+        asked.value += 1
+        with function.when(mailbox.at("state").replace(_IDLE, offer)):
+            wanted.value -= 1
+        with (
+            function.when(mailbox.at("state").acquire().equals(_ASLEEP)),
+            function.when(mailbox.at("state").replace(_ASLEEP, offer)),
+        ):
+            function.call(None, "PyThread_release_lock", mailbox.pointer("lock"))
+            wanted.value -= 1
+    return asked.value
+
+
+def _collect(pool: Record, job: Record, asked: Value) -> None:
+    """Returns once no worker has the job, or can come to have it."""
+    function, offer = asked.function, job.address.to(I64)
+    with function.loop(0, asked) as index:
+        state, turn = _mailbox(pool, index).at("state"), Variable(index.like(0))
+        with function.when(state.acquire().equals(offer)):
+            state.replace(offer, _IDLE)
+        with function.repeat() as leave_if:
+            leave_if(state.acquire().differs(offer + 1))
+            turn.value += 1
+            with function.when(_pause(function, turn.value)):
+                function.call(I64, "should_stop", job.address, 1)

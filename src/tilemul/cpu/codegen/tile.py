@@ -1,0 +1,198 @@
+"""The inner loops: a strip of rows times a row of tiles, over one block of K.
+
+A block's sums start from zero in registers, and are then stored, or added to the earlier blocks'.
+So the order of summation follows from the blocks alone, whatever the shape of the tile.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ... import system
+from ...core.dtypes import DType
+from ...jit.ir import I64, POINTER, Function, Module, Type, Value, Variable
+from ..isa import Instruction, Isa
+from ..specs import CACHE_LINE, UNROLL, DotSpec, PeakSpec, TileSpec
+from .convert import convert
+from .memory import Reader, element_of, exchange, load, store
+
+
+def multiply_add(instruction: Instruction, sums: Value, a: Value, b: Value) -> Value:
+    """One instruction of the table."""
+    function, depth = sums.function, instruction.depth
+    if instruction.intrinsic:
+        a, b = (b, a) if b.type.kind == "u" else (a, b)  # the unsigned operand comes first
+        name = f"llvm.{instruction.intrinsic}"
+        if instruction.accumulates:
+            return function.call(sums.type, name, sums, a, b)
+        return pinned(sums + function.call(sums.type, name, a, b))
+    if depth == 1:
+        return a.times_plus(b, sums)
+    products = a.to(sums.type) * b.to(sums.type)
+    first, *others = (products.shuffle(range(i, a.type.lanes, depth)) for i in range(depth))
+    return sums + sum(others, first)
+
+
+def pinned(x: Value) -> Value:
+    """`x`, hidden from LLVM, which would regroup integer adds until a tile's registers spill."""
+    register = "w" if system.architecture() == "aarch64" else "v"
+    return x.function.emit(x.type, f'call {x.type} asm sideeffect "", "={register},0"({x})')
+
+
+class _Strip:
+    """The arguments and the outer loop that both kinds of tile share."""
+
+    def __init__(self, module: Module, isa: Isa, sums: DType) -> None:
+        self.isa, self.stored = isa, element_of(sums)
+        self.function = Function(module, "kernel", None, *[POINTER] * 4, *[I64] * 12)
+        self.a, self.b, self.sums, self.ahead, self.k, self.count, *rest = self.function.arguments
+        self.a_row, self.a_step, self.b_vector, self.b_step, self.b_tile, *rest = rest
+        self.sums_row, self.continued, self.extra, self.ahead_tile, self.ahead_pass = rest
+
+    @contextmanager
+    def tiles(self, columns: int) -> Iterator[tuple[Value, Value, Value]]:
+        """Gives each tile's b, its sums and what it should fetch ahead."""
+        with self.function.loop(0, self.count) as tile:
+            sums = self.sums + tile * (columns * self.stored.bits // 8)
+            yield self.b + tile * self.b_tile, sums, self.ahead + tile * self.ahead_tile
+
+    def keep(self, sums: Value, pieces: list[tuple[int, int, Value, Value | None]]) -> None:
+        """Stores each (row, column, vector, lanes to keep), added to what is there if continued."""
+        size = self.stored.bits // 8
+        places = [sums + (self.sums_row * row + column * size) for row, column, _, _ in pieces]
+        totals = [Variable(vector.to(self.stored)) for _, _, vector, _ in pieces]
+        with self.function.when(self.continued.differs(0)):
+            for place, total, (*_, count) in zip(places, totals, pieces, strict=True):
+                total.value = load(self.isa, place, total.value.type, count) + total.value
+        for place, total, (*_, count) in zip(places, totals, pieces, strict=True):
+            store(self.isa, place, total.value, count)
+
+
+def generate_tile(module: Module, isa: Isa, spec: TileSpec) -> None:
+    """Each step broadcasts a value from each row of a, against vectors along b's columns."""
+    strip = _Strip(module, isa, spec.sums)
+    function, instruction = strip.function, spec.instruction
+    lanes, depth = isa.lanes(instruction.sums), instruction.depth
+    reader = Reader(isa, spec.b, strip.b_vector, strip.b_step)
+    in_panels = spec.b.order == "panels"
+    b_vector = strip.b_vector if in_panels else lanes * spec.b.dtype.size
+    counts = [None] * (spec.vectors - 1) + [strip.extra % lanes if spec.ragged else None]
+    a_rows = [strip.a + strip.a_row * row for row in range(spec.rows)]
+    a_element = element_of(spec.a)
+    a_unit = a_element if depth == 1 else Type("i", a_element.bits * depth)
+    zero = function.constant(0, element_of(instruction.sums).vector(lanes))
+
+    with strip.tiles(spec.vectors * lanes) as (b, sums, ahead):
+        totals = [[Variable(zero) for _ in counts] for _ in a_rows]
+        b_lines = [b + b_vector * i for i in range(spec.vectors)]
+
+        def advance(step: Value, k: Value | None = None) -> None:
+            def from_a(row: int) -> Value:
+                unit = (a_rows[row] + step * (spec.a_step or strip.a_step)).load(a_unit)
+                return unit.splat(lanes).view(a_element)
+
+            def from_b(i: int) -> Value:
+                stored = reader.step(b_lines[i], step, lanes, depth, counts[i], k)
+                return convert(isa, stored, spec.b.dtype, spec.b_operand)
+
+            _update(instruction, totals, from_a, from_b)
+
+        for row in range(spec.rows):
+            for offset in range(0, spec.vectors * lanes * spec.sums.size, CACHE_LINE):
+                (sums + (strip.sums_row * row + offset)).prefetch()
+        steps = (strip.k + (depth - 1 if in_panels else 0)) // depth
+        with function.loop(0, steps // UNROLL) as turn:
+            for line in range(spec.prefetch):
+                (ahead + (turn * strip.ahead_pass + line * CACHE_LINE)).prefetch(level=2)
+            for i in range(UNROLL):
+                advance(turn * UNROLL + i)
+        with function.loop(steps & -UNROLL, steps) as step:
+            advance(step)
+        if depth > 1 and not in_panels:
+            with function.when(steps * depth < strip.k):
+                advance(steps, strip.k)
+        pieces = [
+            (row, i * lanes, total.value, counts[i])
+            for row in range(spec.rows)
+            for i, total in enumerate(totals[row])
+        ]
+        strip.keep(sums, pieces)
+
+
+def generate_dot(module: Module, isa: Isa, spec: DotSpec) -> None:
+    """Each step multiplies vectors along K; their lanes are added up at the end."""
+    strip = _Strip(module, isa, spec.sums)
+    function, instruction = strip.function, spec.instruction
+    lanes, span = isa.lanes(instruction.sums), isa.lanes(instruction.operand)
+    a_rows = [strip.a + strip.a_row * row for row in range(spec.rows)]
+    zero = function.constant(0, element_of(instruction.sums).vector(lanes))
+
+    with strip.tiles(spec.columns) as (b, sums, _):
+        b_lines = [b + strip.b_vector * i for i in range(spec.columns)]
+        chains = [[[Variable(zero) for _ in b_lines] for _ in a_rows] for _ in range(spec.chains)]
+
+        def advance(chain: int, k: Value, count: Value | None = None) -> None:
+            def read(line: Value, dtype: DType) -> Value:
+                stored = load(isa, line + k * dtype.size, element_of(dtype).vector(span), count)
+                return convert(isa, stored, dtype, instruction.operand)
+
+            _update(
+                instruction,
+                chains[chain],
+                lambda row: read(a_rows[row], spec.a),
+                lambda i: read(b_lines[i], spec.b),
+            )
+
+        unroll = max(2, spec.chains)
+        unrolled, whole = strip.k & -(unroll * span), strip.k & -span
+        with function.loop(0, unrolled, unroll * span) as k:
+            for i in range(unroll):
+                advance(i % spec.chains, k + i * span)
+        with function.loop(unrolled, whole, span) as k:
+            advance(0, k)
+        with function.when(whole < strip.k):
+            advance(0, whole, strip.k - whole)
+
+        pieces: list[tuple[int, int, Value, Value | None]] = []
+        for row in range(spec.rows):
+            first, *others = ([total.value for total in chain[row]] for chain in chains)
+            vectors = [sum(rest, one) for one, *rest in zip(first, *others, strict=True)]
+            for i in range(0, spec.columns, lanes):
+                pieces.append((row, i, _add_lanes(vectors[i : i + lanes]), None))
+        strip.keep(sums, pieces)
+
+
+def generate_peak(module: Module, isa: Isa, spec: PeakSpec) -> None:
+    function = Function(module, "kernel", None, POINTER, I64, POINTER, I64)
+    operand, sums = (
+        function.constant(0, element_of(dtype).vector(isa.lanes(dtype)))
+        for dtype in (spec.instruction.operand, spec.instruction.sums)
+    )
+    factor, totals = Variable(operand), [Variable(pinned(sums)) for _ in range(spec.chains)]
+    with function.loop(0, spec.turns):
+        for total in totals:
+            factor.value = pinned(factor.value)  # or one product would serve every chain
+            total.value = multiply_add(spec.instruction, total.value, factor.value, factor.value)
+    for total in totals:
+        pinned(total.value)
+
+
+def _update(instruction: Instruction, totals: list[list[Variable]], from_a: Callable[[int], Value], from_b: Callable[[int], Value]) -> None:
+    """One step for a whole tile. The shorter side waits in registers while the longer passes."""
+    rows, columns = range(len(totals)), range(len(totals[0]))
+    hold_a = len(rows) < len(columns)
+    held = [from_a(row) for row in rows] if hold_a else [from_b(i) for i in columns]
+    for outer in columns if hold_a else rows:
+        passing = from_b(outer) if hold_a else from_a(outer)
+        for inner, waiting in enumerate(held):
+            total = totals[inner][outer] if hold_a else totals[outer][inner]
+            a, b = (waiting, passing) if hold_a else (passing, waiting)
+            total.value = multiply_add(instruction, total.value, a, b)
+
+
+def _add_lanes(vectors: list[Value]) -> Value:
+    """Lane i of the result is the sum of vector i's lanes, in one order however many there are."""
+    count, lanes = len(vectors), vectors[0].type.lanes
+    for stage in range(lanes.bit_length() - 1):
+        pairs = zip(vectors[0::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [low + high for low, high in (exchange(x, y, 1 << stage) for x, y in pairs)]
+    return vectors[0].shuffle(range(count))

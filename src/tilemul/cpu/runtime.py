@@ -1,0 +1,144 @@
+"""The process's native state: worker threads, scratch memory, and the way in from Python."""
+
+import ctypes
+import importlib
+import os
+import threading
+from array import array
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from .. import system
+from ..core.stores import as_integer
+from ..core.tensors import aligned_empty
+from . import kernels
+from .specs import MAILBOX_BYTES, Mailbox, Pool
+
+SCRATCH_BYTES = 16 << 20  # a thread's, of which the system backs only what is touched
+MAX_THREADS = 1024
+_HUGE_PAGE = 2 << 20  # NumPy asks for these; a packed block in one has no cache conflicts
+_METH_FASTCALL = 0x80
+_NEW_FROM_DESCR, _ARRAY_RETURN = 94, 76  # places in NumPy's table of C functions
+
+shortcuts: dict[bytes, tuple[Any, ...]] = {}  # what `repeat` can do by itself, by signature
+on_thread_change: list[Callable[[], None]] = [shortcuts.clear]
+
+
+def _not_started(*_: Any) -> Any:
+    return None
+
+
+# Generated built-ins, from `start` on; see codegen/entry.py.
+launch = signature = repeat = _not_started
+
+_threads: int | None = None
+_lock = threading.RLock()
+_pool = bytearray(8 * len(Pool._fields))
+_workers = 0
+_mailboxes = aligned_empty((MAX_THREADS, MAILBOX_BYTES // 8), np.dtype(np.int64), MAILBOX_BYTES)
+_mailboxes.fill(0)
+
+
+def words(values: Iterable[int]) -> bytes:
+    return array("q", values).tobytes()
+
+
+def get_num_threads() -> int:
+    """The most threads that one call may use."""
+    global _threads
+    if _threads is None:
+        _threads = min(_threads_from_environment() or system.usable_cores(), MAX_THREADS)
+    return _threads
+
+
+def set_num_threads(n: int) -> None:
+    """Limits each later call, on any thread, to `n` threads. Results do not depend on it."""
+    global _threads
+    n = as_integer(n, "n")
+    if not 1 <= n <= MAX_THREADS:
+        raise ValueError(f"n must be from 1 to {MAX_THREADS} threads, not {n}")
+    _threads = n
+    for forget in on_thread_change:
+        forget()
+
+
+def _threads_from_environment() -> int:
+    if ours := os.environ.get("TILEMUL_NUM_THREADS", "").strip():
+        if not ours.isdecimal() or int(ours) < 1:
+            raise ValueError(f"TILEMUL_NUM_THREADS must be a positive integer, not {ours!r}")
+        return int(ours)
+    # OpenMP's may be a list, and its runtimes ignore nonsense.
+    theirs = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return int(theirs) if theirs.isdecimal() else 0
+
+
+def start(threads: int) -> None:
+    """Makes sure that the built-ins exist, and that `threads` threads can share a job."""
+    global launch, signature, repeat, _workers
+    frame = kernels.frame()
+    with _lock:
+        if launch is _not_started:
+            table = _numpy_functions()
+            known = id(shortcuts), id(None), id(float), id(np.ndarray)
+            functions = table[_NEW_FROM_DESCR], table[_ARRAY_RETURN]
+            _pool[:] = words(Pool(0, _mailboxes.ctypes.data, _new_scratch(), *known, *functions))
+            signature, repeat, launch = (
+                _builtin(name, frame[name]) for name in ("signature", "repeat", "launch")
+            )
+            _immortal((shortcuts, _mailboxes))
+        while _workers < threads - 1 and _spawn(frame["worker"], _workers):
+            _workers += 1
+            _pool[:8] = words([_workers])
+
+
+def _spawn(worker: int, index: int) -> bool:
+    """Starts a thread that the interpreter knows nothing of, so exit never waits for it."""
+    lock = _api("PyThread_allocate_lock", ctypes.c_void_p)()
+    _api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 1)
+    # A child of a fork reuses the scratch of the workers that it did not inherit.
+    scratch = Mailbox(*_mailboxes[index, : len(Mailbox._fields)]).scratch or _new_scratch()
+    _mailboxes[index, : len(Mailbox._fields)] = Mailbox(0, lock, scratch, index + 1)
+    begin = _api("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+    return bool(begin(worker, _mailboxes[index].ctypes.data) != -1)
+
+
+def _new_scratch() -> int:
+    scratch = aligned_empty((SCRATCH_BYTES,), np.dtype(np.uint8), _HUGE_PAGE)
+    _immortal(scratch)
+    return scratch.ctypes.data
+
+
+def _builtin(name: str, address: int) -> Any:
+    text = ctypes.create_string_buffer(name.encode())
+    definition = (ctypes.c_size_t * 4)(ctypes.addressof(text), address, _METH_FASTCALL, 0)
+    _immortal((text, definition))
+    make = _api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, *[ctypes.py_object] * 2)
+    return make(definition, _pool, __name__)
+
+
+def _numpy_functions() -> Any:
+    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
+    table = ctypes.POINTER(ctypes.c_size_t)
+    return _api("PyCapsule_GetPointer", table, ctypes.py_object, ctypes.c_char_p)(capsule, None)
+
+
+def _immortal(item: object) -> None:
+    """Native threads may still use it while the interpreter clears its modules."""
+    _api("Py_IncRef", None, ctypes.py_object)(item)
+
+
+def _api(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _after_fork() -> None:
+    global _lock, _workers
+    _lock, _workers = threading.RLock(), 0
+    _pool[:8] = words([0])
+    for forget in on_thread_change:  # so the next call plans again, and starts workers
+        forget()
+
+
+system.at_fork(after_in_child=_after_fork)

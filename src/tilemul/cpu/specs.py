@@ -1,0 +1,213 @@
+"""What the planner and the generators agree on: kernels' descriptions, and records' layouts.
+
+A spec holds types and classes of layout, never a size, so a few kernels serve every shape.
+Sizes, strides and kernels' addresses reach native code in a record of 64-bit words.
+"""
+
+from typing import NamedTuple
+
+from ..core.dtypes import DType
+from ..core.epilogue import Program
+from ..core.promotion import Arithmetic
+from .isa import Instruction
+
+CACHE_LINE = 64
+UNROLL = 4  # steps along K in one pass of a tile's loop
+
+
+class Source(NamedTuple):
+    """How an operand lies in memory. Its *lines* are the rows of a, or the columns of b.
+
+    `order` is "lines" if neighbouring lines are neighbours in memory, "k" if neighbours along K
+    are, "strided" if neither, and "panels" for [line / width][k / depth][width][depth].
+    """
+
+    dtype: DType
+    order: str
+    swapped: bool = False
+    width: int = 1
+    depth: int = 1
+
+
+class TileSpec(NamedTuple):
+    """Sums for `rows` by `vectors` of the result, held in registers for a block of K."""
+
+    instruction: Instruction
+    rows: int
+    vectors: int
+    a: DType  # as the tile finds it
+    a_step: int | None  # bytes from one step along K to the next, where that is a constant
+    b: Source
+    b_operand: DType  # what b is converted to
+    sums: DType  # as stored; wider than the instruction's where K is long
+    ragged: bool  # whether the last vector is only partly there
+    prefetch: int  # cache lines to fetch ahead in each pass of the loop
+
+
+class DotSpec(NamedTuple):
+    """A tile whose vectors run along K, for a result with too few columns to fill them."""
+
+    instruction: Instruction
+    rows: int
+    columns: int
+    chains: int  # independent vectors of sums for each element, to hide the latency
+    a: DType
+    b: DType
+    sums: DType
+
+
+class PackSpec(NamedTuple):
+    """Converts a block of an operand to panels. A width of 1 gives plain lines along K."""
+
+    source: Source
+    dtype: DType
+    width: int
+    depth: int
+    flip: bool = False  # moves bytes by 128, from one signedness to the other
+    watch: bool = False  # reports a finite value that became infinite
+
+
+class Access(NamedTuple):
+    """How the epilogue reaches a tensor: "value", or by its column stride "unit", "zero", "any"."""
+
+    dtype: DType
+    swapped: bool
+    columns: str
+
+
+class FinishSpec(NamedTuple):
+    """Runs the epilogue on a strip of sums, and stores the result."""
+
+    program: Program
+    types: Arithmetic  # whose `sums` are as the tile stored them
+    tensors: tuple[Access, ...]  # the result, then the program's inputs
+    split: bool  # whether K was cut into parts, whose sums are to be added first
+    flipped: bool  # whether a was flipped, so that the sums of a row of zeros are to be taken off
+
+
+class PeakSpec(NamedTuple):
+    """A task that repeats one instruction on registers alone, to measure its rate."""
+
+    instruction: Instruction
+    chains: int
+    turns: int
+
+
+KernelSpec = TileSpec | DotSpec | PackSpec | FinishSpec | PeakSpec
+
+
+class Work(NamedTuple):
+    """The head of every record: all that the threads need to know."""
+
+    task: int  # void task(job, index, scratch, caller)
+    after: int  # void after(job), on the calling thread once all tasks are done; or 0
+    tasks: int
+    threads: int
+    scratch: int  # bytes for each thread
+    unlock: int  # whether the job is long enough to be worth releasing the GIL
+    exchange: int = 0  # whether the first two slots, a and b, are to change places
+
+
+class Nest(NamedTuple):
+    """The record of a product, after its `Work`.
+
+    After it come each tensor's row and column strides; then, for each batch axis from the
+    innermost, its size and each tensor's stride.
+    """
+
+    m: int
+    k: int
+    n: int
+    tensors: int
+    batch_axes: int
+    batch_count: int
+    # What one task takes, and how many tasks that makes along each axis.
+    task_items: int
+    task_rows: int
+    task_columns: int
+    task_k: int
+    row_tasks: int
+    column_tasks: int
+    parts: int
+    # Blocks of b stay in the level-2 cache, and tiles in registers.
+    block_k: int
+    block_columns: int
+    tile_rows: int
+    tile_columns: int
+    # Kernels. Tiles are [last strip][last columns]; the others may be 0.
+    tile_00: int
+    tile_01: int
+    tile_10: int
+    tile_11: int
+    pack_a: int
+    pack_b: int
+    finish: int
+    # Where a block of b starts: k // block_k * b_block + (column >> b_shift) * b_line.
+    b_block: int
+    b_line: int
+    b_shift: int
+    # Strides as the tile sees them, in scratch if the operand is packed.
+    a_strip: int
+    a_row: int
+    a_step: int
+    a_panel: int
+    b_vector: int
+    b_tile: int
+    # What tiles fetch ahead: the next block of b, shared among the first strips.
+    ahead_strips: int
+    ahead_strip: int
+    ahead_tile: int
+    ahead_pass: int
+    # Sums go straight to the result, or to scratch: a task's worth, or a strip that is reused.
+    direct: int
+    reused: int
+    flipped: int
+    sums_row: int
+    sums_size: int
+    sums_part: int
+    # Offsets in scratch, where packed b comes first.
+    a_scratch: int
+    sums_scratch: int
+
+
+class Packing(NamedTuple):
+    """The record of `tm.pack`, after its `Work`. A task fills some panels of one block of K."""
+
+    pack: int
+    k: int
+    n: int
+    block_k: int
+    task_columns: int
+    column_tasks: int
+    width: int
+    line_stride: int
+    k_stride: int
+    panel: int
+    block: int
+
+
+class Pool(NamedTuple):
+    """The process's shared state, and the addresses that native code needs of the interpreter."""
+
+    workers: int
+    mailboxes: int
+    scratch: int  # for the calling thread; 0 while one has it
+    shortcuts: int  # a dict
+    none: int
+    float_type: int
+    array_type: int
+    new_array: int
+    array_or_scalar: int
+
+
+class Mailbox(NamedTuple):
+    """One worker's state, padded so that no two share a pair of cache lines."""
+
+    state: int
+    lock: int  # which the worker sleeps on
+    scratch: int
+    seat: int
+
+
+MAILBOX_BYTES = 2 * CACHE_LINE
+SHORTCUT_TENSORS = 6  # a, b, out, scale, bias and residual lead a shortcut's arguments

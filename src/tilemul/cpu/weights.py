@@ -1,0 +1,89 @@
+"""Weights laid out once, in the panels that the tile reads."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.dtypes import FLOAT32, FLOAT64, INT32, DType
+from ..core.layout import Layout
+from ..core.tensors import aligned_empty
+from . import isa as isas
+from . import kernels, runtime
+from .sizes import block_of_k, ceil_div, padded, source_of
+from .specs import Packing, PackSpec, Source, Work
+
+_TASK_ELEMENTS = 1 << 17
+
+
+class Panels(NamedTuple):
+    """[block of K][panel of `width` columns][step along K][width][depth], padded with zeros.
+
+    A panel is one vector wide, so every shape of tile can read it. A block of K is contiguous,
+    so tiles stream it; and it is fixed here, so a row's bits cannot depend on the other rows.
+    """
+
+    source: Source
+    formatted: bool  # whether its type was asked for, which changes a product's type
+    k: int
+    n: int
+    block_k: int
+    panel: int  # bytes from one to the next
+    block: int
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.k, self.block_k)
+
+
+@lru_cache(1024)  # equal layouts are then one object, which a call's shortcut compares quickly
+def _panels_for(isa: isas.Isa, dtype: DType, formatted: bool, k: int, n: int) -> Panels:
+    width = isa.lanes(FLOAT64 if dtype.size == 8 else FLOAT32)
+    depth = isa.instruction(dtype, dtype, INT32).depth if dtype.size == 1 else 1
+    block_k = block_of_k(k, depth)
+    panel = padded(block_k * width * dtype.size)
+    source = Source(dtype, "panels", False, width, depth)
+    return Panels(source, formatted, k, n, block_k, panel, panel * ceil_div(n, width))
+
+
+def pack(b: Layout, data: Any, dtype: DType, formatted: bool) -> tuple[Panels, np.ndarray[Any, Any]]:
+    """Raises OverflowError if a finite value of `b` would be infinite as a `dtype`."""
+    isa, (k, n), (k_stride, line_stride) = isas.host(), b.shape, b.strides
+    panels = _panels_for(isa, dtype, formatted, k, n)
+    storage = aligned_empty((panels.blocks, panels.block), np.dtype(np.uint8))
+    if not storage.size:
+        return panels, storage
+
+    _, _, _, width, depth = panels.source
+    source = source_of(b.dtype, b.swapped, n, line_stride, k, k_stride)
+    kernel = kernels.address(isa, PackSpec(source, dtype, width, depth, watch=dtype != b.dtype))
+    columns = ceil_div(_TASK_ELEMENTS, panels.block_k * width) * width
+    across = ceil_div(n, columns)
+    threads = min(runtime.get_num_threads(), ceil_div(k * n, _TASK_ELEMENTS))
+    runtime.start(threads)
+    work = Work(kernels.frame()["pack_weights"], 0, panels.blocks * across, threads, 0, True)
+    packing = Packing(
+        *(kernel, k, n, panels.block_k, columns, across, width),
+        *(line_stride, k_stride, panels.panel, panels.block),
+    )
+    if runtime.launch(runtime.words((*work, *packing)), data, storage):
+        raise OverflowError
+    storage.flags.writeable = False
+    return panels, storage
+
+
+def unpack(
+    panels: Panels, storage: np.ndarray[Any, Any], columns: np.ndarray[Any, Any]
+) -> np.ndarray[Any, Any]:
+    """Those columns as a (K, len(columns)) array of unsigned integers that hold their bits."""
+    dtype, _, _, width, depth = panels.source
+    bits, unit = np.dtype(f"u{dtype.size}"), depth * dtype.size
+    result = np.empty((panels.k, len(columns)), bits)
+    shape = panels.block_k // depth, depth, ceil_div(panels.n, width), width
+    strides = width * unit, dtype.size, panels.panel, unit
+    for block, first in zip(storage, range(0, panels.k, panels.block_k), strict=True):
+        if len(columns):
+            chosen = np.ndarray(shape, bits, block, 0, strides)[..., columns // width, columns % width]
+            rows = result[first : first + panels.block_k]
+            rows[...] = chosen.reshape(panels.block_k, -1)[: len(rows)]
+    return result

@@ -1,0 +1,1 @@
+"""Writing, compiling, caching and loading LLVM code. Nothing here knows of matrices."""

@@ -1,0 +1,54 @@
+"""Compiled objects on disk. The cache only ever saves time: any doubt about an entry is a miss."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from .. import system
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("TILEMUL_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("tilemul", appauthor=False)
+
+
+def fetch(key: str) -> bytes | None:
+    with suppress(OSError):
+        path = _path(key)
+        if not system.is_private(path.parent.stat()):
+            return None
+        with path.open("rb") as file:
+            if system.is_private(os.fstat(file.fileno())):
+                seal, code = file.read(hashlib.sha256().digest_size), file.read()
+                return code if seal == _seal(key, code) else None
+    return None
+
+
+def keep(key: str, code: bytes) -> None:
+    import tempfile
+
+    with suppress(OSError):
+        path = _path(key)
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if not system.is_private(path.parent.stat()):
+            return
+        descriptor, draft = tempfile.mkstemp(dir=path.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_seal(key, code) + code)
+            os.replace(draft, path)  # so that a reader sees all of an entry or none
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+def _path(key: str) -> Path:
+    return folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.kernel"
+
+
+def _seal(key: str, code: bytes) -> bytes:
+    """Covers the key too, so that a sound entry under another's name is refused."""
+    return hashlib.sha256(key.encode() + code).digest()

@@ -1,0 +1,106 @@
+"""From IR to code that this process can call, through LLVM and the cache on disk."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from .. import system
+from . import cache as disk
+
+# Held around every use of LLVM, and across a fork: no child starts with LLVM half-way through.
+_lock = threading.RLock()
+system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+_names = count()
+_libraries: list[object] = []  # never unloaded: plans and sleeping threads hold bare addresses
+
+
+def host_features() -> frozenset[str]:
+    """What this CPU has and its operating system has turned on, by LLVM's names."""
+    with _lock:
+        try:
+            features = _llvm().get_host_cpu_features()
+        except RuntimeError:  # LLVM cannot tell on every platform; baseline code always runs
+            return frozenset()
+        return frozenset(name for name, present in features.items() if present)
+
+
+def load(
+    description: str, features: tuple[str, ...], generate: Callable[[], str], *exports: str
+) -> list[int]:
+    """The addresses of a module's functions. `description` must determine what is generated."""
+    with _lock:
+        key = "\n".join((_toolchain(), ",".join(features), description))
+        code = disk.fetch(key)
+        if code is None:
+            with _optimised(generate(), features) as (machine, module):
+                code = machine.emit_object(module)
+            disk.keep(key, code)
+        builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
+        library = builder.link(_engine(), f"tilemul{next(_names)}")
+        _libraries.append(library)
+        return [library[name] for name in exports]
+
+
+def assembly(source: str, features: tuple[str, ...]) -> str:
+    with _lock, _optimised(source, features) as (machine, module):
+        return str(machine.emit_assembly(module))
+
+
+@contextmanager
+def _optimised(source: str, features: tuple[str, ...]) -> Iterator[tuple[Any, Any]]:
+    llvm, machine = _llvm(), _machine(features)
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        # The generators unroll and vectorise for themselves, so a clean-up is all that is needed.
+        with (
+            llvm.create_pipeline_tuning_options() as options,
+            llvm.create_pass_builder(machine, options) as builder,
+            llvm.create_new_module_pass_manager() as passes,
+        ):
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(module, builder)
+        yield machine, module
+
+
+@cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    return llvm
+
+
+@cache
+def _machine(features: tuple[str, ...]) -> Any:
+    # No CPU model is named: a model implies features that a virtual machine may have hidden.
+    target = _llvm().Target.from_triple(_llvm().get_process_triple())
+    return target.create_target_machine(
+        features=",".join(f"+{name}" for name in features), reloc="pic", codemodel="small", jit=True
+    )
+
+
+@cache
+def _engine() -> Any:
+    return _llvm().create_lljit_compiler(_machine(()), use_jit_link=True)
+
+
+@cache
+def _toolchain() -> str:
+    """Names all that could change the code for one description: our source, and LLVM."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return f"{digest.hexdigest()} {_llvm().llvm_version_info} {_llvm().get_process_triple()}"

@@ -1,0 +1,77 @@
+"""All that depends on the operating system. Each question has a portable answer."""
+
+import math
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+WINDOWS = sys.platform == "win32"
+# C functions that generated code calls: give up the core, and read C11's clock.
+YIELD_FUNCTION = "SwitchToThread" if WINDOWS else "sched_yield"
+CLOCK_FUNCTION = "_timespec64_get" if WINDOWS else "timespec_get"
+
+
+class Caches(NamedTuple):
+    """Bytes of data cache that one core can count on."""
+
+    level1: int = 32 << 10
+    level2: int = 512 << 10
+
+
+def architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+@cache
+def caches() -> Caches:
+    found = {}
+    for index in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        level, size = _read(index / "level"), _read(index / "size").removesuffix("K")
+        if level in ("1", "2") and size.isdigit() and _read(index / "type") != "Instruction":
+            found[f"level{level}"] = max(int(size), 16) << 10
+    return Caches(**found)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process's affinity and cgroup quota allow."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min([cores, *_quotas(root)])
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for limiting in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / limiting
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            match " ".join(_read(folder / name) for name in names).split():
+                case [quota, period] if quota.isdigit():
+                    yield max(1, math.ceil(int(quota) / int(period)))
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether this user alone may write a file or folder."""
+    if sys.platform == "win32":  # no owner in a stat; the profile's access list guards the cache
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def at_fork(**handlers: Callable[[], object]) -> None:
+    """`os.register_at_fork`, where there is a fork."""
+    if sys.platform != "win32":
+        os.register_at_fork(**handlers)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
