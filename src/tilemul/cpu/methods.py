@@ -17,7 +17,7 @@ from .specs import CACHE_LINE, Source
 _MAX_POINTERS = 8  # rows of a, or vectors of b: each takes a general register
 _TILE_CYCLES = 12  # to enter and leave a tile, besides its loads and stores
 _STRIP_CYCLES = 40
-_STREAM_ROWS = 16  # rows of b to read side by side, where it streams from memory unpacked
+_STREAM_ROWS = 8  # rows of b to read side by side, where it streams from memory unpacked
 _DOT_BLOCK_BYTES = 16 << 10
 TUNE = {}
 

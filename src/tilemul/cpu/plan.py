@@ -173,7 +173,7 @@ class _Layouts:
             row = padded((self.block_columns if reused else tasks.columns) * dtype.size)
             part = row * (2 * method.tile_rows if reused else self.height)
             if parts > 1:
-                row = tasks.columns * dtype.size
+                row = problem.n * dtype.size
                 part = padded(row * self.height)
             start = self.reserve(part * parts)
             self.fields.update(reused=reused, sums_row=row, sums_part=part, sums_scratch=start)

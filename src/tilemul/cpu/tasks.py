@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from .. import system
-from .methods import Method
+from .methods import Method, TUNE
 from .sizes import ceil_div, even_share, round_up
 
 _THREAD_CYCLES = 8_000  # the least work that repays bringing in one more thread
 _TASK_CYCLES = 300  # to claim and set up a task
+_PIECE_CYCLES = 60  # for prefetching to pick up after a jump
 _LONGEST_BATCH_CYCLES = 3_000_000  # signals are looked for between tasks
 _BYTES_PER_CYCLE = 24  # that a core reads from the shared cache
 _MAX_SUMS = 1 << 20  # elements in a task, which bounds its scratch
@@ -34,8 +35,11 @@ def divide(method: Method, most_threads: int) -> Tasks:
     threads = max(1, min(most_threads, int(cycles // _THREAD_CYCLES)))
 
     if (part := _part_of_k(method, cycles)) < k:
-        return Tasks(min(threads, ceil_div(k, part)), 1, m, n, part, cycles)
+        parts = ceil_div(k, part)
+        columns = even_share(n, ceil_div(n, ceil_div(threads, parts)), method.tile_columns)
+        return Tasks(min(threads, parts * ceil_div(n, columns)), 1, m, columns, part, cycles)
     rows, columns = _rectangle(method, threads, cycles / method.total_cycles)
+    if "task" in TUNE: rows, columns = even_share(m, ceil_div(m, TUNE["task"][0]), method.tile_rows), even_share(n, ceil_div(n, TUNE["task"][1]), method.tile_columns)
     items = 1
     if rows >= m and columns >= n:
         share = min(cycles / (threads * 4 if threads > 1 else 1), _LONGEST_BATCH_CYCLES)
@@ -48,6 +52,7 @@ def _part_of_k(method: Method, cycles: float) -> int:
     """A small result over a long K is summed in parts, whose number follows from the shape alone."""
     problem = method.problem
     m, k, n = problem.m, problem.k, problem.n
+    if "parts" in TUNE: return round_up(ceil_div(k, TUNE["parts"]), 64)
     if problem.packing or problem.count > 1 or m * n > _MAX_SPLIT_RESULT or m > _most_rows(method):
         return k
     parts = min(_MAX_PARTS, k // max(256, 2 * min(m, n), max(m, n)), int(cycles // _THREAD_CYCLES))
@@ -77,8 +82,10 @@ def _rectangle(method: Method, threads: int, slowdown: float) -> tuple[int, int]
         tasks = problem.count * ceil_div(m, rows) * ceil_div(n, columns)
         spills = method.a.packed and rows > cached_rows
         each = rows * columns * element + rows * a_line * (1 + spills) + columns * b_line
+        if columns < n:  # each row of the result, and of a b that lies in rows, is then in pieces
+            each += _PIECE_CYCLES * (rows + k * (method.b.source.order == "lines"))
         # Threads never run quite level, and the last task's end is waited for.
-        return (ceil_div(tasks, threads) + 0.1 * (threads > 1)) * (each + _TASK_CYCLES)
+        return (ceil_div(tasks, threads) + 0.05 * (threads > 1)) * (each + _TASK_CYCLES)
 
     def cuts(total: int, most: int, unit: int) -> set[int]:
         fewest = ceil_div(total, most)

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple, Union
 
+from .. import system
+
 Operand = Union["Value", int, float]
 
 
@@ -167,6 +169,18 @@ class Value:
         second = self.like(0) if other is None else other
         text = f"shufflevector {self}, {second}, <{len(picks)} x i32> <{', '.join(picks)}>"
         return self.function.emit(self.type.vector(len(picks)), text)
+
+    def assembled(self, text: str, *others: "Value") -> "Value":
+        """Assembly that changes this value, $0, in place; `others` are $2 and on."""
+        vector = "w" if system.architecture() == "aarch64" else "v"
+        kind, values = vector if self.type.lanes else "r", ", ".join(map(str, (self, *others)))
+        constraints = ",".join([f"={kind}", "0", *[kind] * len(others), "~{memory}"])
+        call = f'call {self.type} asm sideeffect "{text}", "{constraints}"({values})'
+        return self.function.emit(self.type, call)
+
+    def pinned(self) -> "Value":
+        """This value, in a register and opaque to LLVM, which moves no load across the place."""
+        return self.assembled("")
 
     def any(self) -> "Value":
         return self.function.call(BIT, f"llvm.vector.reduce.or.{self.type.suffix}", self)

@@ -82,11 +82,24 @@ def in_order(vector: Value, swapped: bool) -> Value:
 
 def interleave(vectors: list[Value]) -> Value:
     """Lane 0 of each vector, then lane 1 of each, and so on; their number is a power of two."""
-    if len(vectors) == 1:
-        return vectors[0]
-    even, odd = interleave(vectors[0::2]), interleave(vectors[1::2])
-    lanes = even.type.lanes
-    return even.shuffle((i + side for i in range(lanes) for side in (0, lanes)), odd)
+    depth, (_, bits, lanes) = len(vectors), vectors[0].type
+    while len(vectors) > 1:
+        pairs = zip(vectors[0::2], vectors[1::2], strict=True)
+        vectors = [x.shuffle(range(2 * x.type.lanes), y) for x, y in pairs]
+
+    def turned(vector: Value, run: int) -> Value:
+        """Transposes each `depth` runs of `run` lanes."""
+        span = depth * run
+        return vector.shuffle(
+            i - i % span + i % depth * run + i % span // depth for i in range(vector.type.lanes)
+        )
+
+    if (depth, bits, lanes) != (4, 8, 16):
+        return turned(vectors[0], lanes)
+    # Bytes cannot cross 128-bit quarters in one instruction, so words cross first.
+    return turned(turned(vectors[0].view(I32), 4).pinned().view(Type("u", 8)), 4).to(
+        vectors[0].type
+    )
 
 
 def exchange(x: Value, y: Value, span: int) -> tuple[Value, Value]:

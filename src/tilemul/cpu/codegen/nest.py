@@ -128,8 +128,8 @@ class _Task:
     ) -> None:
         function, nest = self.function, self.nest
         height, reused = self.rows + nest.flipped, nest.reused.differs(0)
-        in_scratch = (nest.parts > 1).select(self.job.pointer("shared"), self.scratch)
-        in_scratch += nest.sums_scratch + self.part * nest.sums_part
+        shared = self.job.pointer("shared") + (self.part * nest.sums_part + self.column * nest.sums_size)
+        in_scratch = (nest.parts > 1).select(shared, self.scratch) + nest.sums_scratch
         in_result = self.base(2) + (self.row * nest.sums_row + self.column * nest.sums_size)
         sums = nest.direct.differs(0).select(in_result, in_scratch)
         sums += reused.select(0, column * nest.sums_size)

@@ -7,7 +7,6 @@ So the order of summation follows from the blocks alone, whatever the shape of t
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ... import system
 from ...core.dtypes import DType
 from ...jit.ir import I64, POINTER, Function, Module, Type, Value, Variable
 from ..isa import Instruction, Isa
@@ -24,18 +23,13 @@ def multiply_add(instruction: Instruction, sums: Value, a: Value, b: Value) -> V
         name = f"llvm.{instruction.intrinsic}"
         if instruction.accumulates:
             return function.call(sums.type, name, sums, a, b)
-        return pinned(sums + function.call(sums.type, name, a, b))
+        # Added in place: LLVM gives each total a new register, and then spills from a full tile.
+        return sums.assembled("vpaddd $2, $0, $0", function.call(sums.type, name, a, b))
     if depth == 1:
         return a.times_plus(b, sums)
     products = a.to(sums.type) * b.to(sums.type)
     first, *others = (products.shuffle(range(i, a.type.lanes, depth)) for i in range(depth))
     return sums + sum(others, first)
-
-
-def pinned(x: Value) -> Value:
-    """`x`, hidden from LLVM, which would regroup integer adds until a tile's registers spill."""
-    register = "w" if system.architecture() == "aarch64" else "v"
-    return x.function.emit(x.type, f'call {x.type} asm sideeffect "", "={register},0"({x})')
 
 
 class _Strip:
@@ -76,14 +70,14 @@ def generate_tile(module: Module, isa: Isa, spec: TileSpec) -> None:
     in_panels = spec.b.order == "panels"
     b_vector = strip.b_vector if in_panels else lanes * spec.b.dtype.size
     counts = [None] * (spec.vectors - 1) + [strip.extra % lanes if spec.ragged else None]
-    a_rows = [strip.a + strip.a_row * row for row in range(spec.rows)]
+    a_rows = _apart(strip.a, strip.a_row, spec.rows)
     a_element = element_of(spec.a)
     a_unit = a_element if depth == 1 else Type("i", a_element.bits * depth)
     zero = function.constant(0, element_of(instruction.sums).vector(lanes))
 
     with strip.tiles(spec.vectors * lanes) as (b, sums, ahead):
         totals = [[Variable(zero) for _ in counts] for _ in a_rows]
-        b_lines = [b + b_vector * i for i in range(spec.vectors)]
+        b_lines = _apart(b, b_vector, spec.vectors)
 
         def advance(step: Value, k: Value | None = None) -> None:
             def from_a(row: int) -> Value:
@@ -123,11 +117,11 @@ def generate_dot(module: Module, isa: Isa, spec: DotSpec) -> None:
     strip = _Strip(module, isa, spec.sums)
     function, instruction = strip.function, spec.instruction
     lanes, span = isa.lanes(instruction.sums), isa.lanes(instruction.operand)
-    a_rows = [strip.a + strip.a_row * row for row in range(spec.rows)]
+    a_rows = _apart(strip.a, strip.a_row, spec.rows)
     zero = function.constant(0, element_of(instruction.sums).vector(lanes))
 
     with strip.tiles(spec.columns) as (b, sums, _):
-        b_lines = [b + strip.b_vector * i for i in range(spec.columns)]
+        b_lines = _apart(b, strip.b_vector, spec.columns)
         chains = [[[Variable(zero) for _ in b_lines] for _ in a_rows] for _ in range(spec.chains)]
 
         def advance(chain: int, k: Value, count: Value | None = None) -> None:
@@ -167,17 +161,26 @@ def generate_peak(module: Module, isa: Isa, spec: PeakSpec) -> None:
         function.constant(0, element_of(dtype).vector(isa.lanes(dtype)))
         for dtype in (spec.instruction.operand, spec.instruction.sums)
     )
-    factor, totals = Variable(operand), [Variable(pinned(sums)) for _ in range(spec.chains)]
+    factor, totals = Variable(operand), [Variable(sums.pinned()) for _ in range(spec.chains)]
     with function.loop(0, spec.turns):
         for total in totals:
-            factor.value = pinned(factor.value)  # or one product would serve every chain
+            factor.value = factor.value.pinned()  # or one product would serve every chain
             total.value = multiply_add(spec.instruction, total.value, factor.value, factor.value)
     for total in totals:
-        pinned(total.value)
+        total.value.pinned()
+
+
+def _apart(start: Value, stride: Value | int, count: int) -> list[Value]:
+    """Addresses in a register each; LLVM would derive one from another inside the loop."""
+    addresses = [start + stride * i for i in range(count)]
+    return addresses if isinstance(stride, int) else [address.pinned() for address in addresses]
 
 
 def _update(instruction: Instruction, totals: list[list[Variable]], from_a: Callable[[int], Value], from_b: Callable[[int], Value]) -> None:
-    """One step for a whole tile. The shorter side waits in registers while the longer passes."""
+    """One step for a whole tile. The shorter side waits in registers while the longer passes.
+
+    The order is pinned: LLVM would hoist loads and regroup adds until the sums spill.
+    """
     rows, columns = range(len(totals)), range(len(totals[0]))
     hold_a = len(rows) < len(columns)
     held = [from_a(row) for row in rows] if hold_a else [from_b(i) for i in columns]
@@ -186,7 +189,7 @@ def _update(instruction: Instruction, totals: list[list[Variable]], from_a: Call
         for inner, waiting in enumerate(held):
             total = totals[inner][outer] if hold_a else totals[outer][inner]
             a, b = (waiting, passing) if hold_a else (passing, waiting)
-            total.value = multiply_add(instruction, total.value, a, b)
+            total.value = multiply_add(instruction, total.value, a, b).pinned()
 
 
 def _add_lanes(vectors: list[Value]) -> Value:
