@@ -69,7 +69,11 @@ def _cases_table(dtype: str, results: list[Result], rate: float) -> Table:
         table.add_row(
             *(result.case.group, str(result.case), f"{ours * 1e6:.1f}"),
             f"{result.case.operations / ours / rate:.0%}",
-            *((peer, f"{result.seconds[peer] * 1e6:.1f}", f"{result.ratio:.2f}") if peer else [""] * 3),
+            *(
+                (peer, f"{result.seconds[peer] * 1e6:.1f}", f"{result.ratio:.2f}")
+                if peer
+                else [""] * 3
+            ),
             " ".join(name for name, why in result.absent.items() if why == "wrong"),
         )
     return table

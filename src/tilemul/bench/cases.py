@@ -51,7 +51,9 @@ class Case(NamedTuple):
 
         def operand(name: str, rows: int, columns: int, size: float) -> Array:
             flip = name in self.transposed
-            shape = (self.batch,) * (self.batch > 1) + ((columns, rows) if flip else (rows, columns))
+            shape = (self.batch,) * (self.batch > 1) + (
+                (columns, rows) if flip else (rows, columns)
+            )
             if self.is_integer:
                 x = rng.integers(0, 256, shape, np.uint8).view(self.dtype)
             else:
@@ -114,4 +116,6 @@ def drawn(seed: int) -> list[Case]:
     def near(size: int) -> int:
         return size if size == 1 else max(2, round(size * 1.5 ** rng.uniform(-1, 1)))
 
-    return [x._replace(m=near(x.m), k=near(x.k), n=near(x.n), batch=near(x.batch)) for x in STANDARD]
+    return [
+        x._replace(m=near(x.m), k=near(x.k), n=near(x.n), batch=near(x.batch)) for x in STANDARD
+    ]

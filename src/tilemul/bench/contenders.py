@@ -110,7 +110,9 @@ def _onnxruntime(case: Case, threads: int) -> Prepared:
     onnxruntime.disable_telemetry_events()
     a, b, bias = _stored(case)
     given = {"a": a} if case.is_layer else {"a": a, "b": b}
-    constants = {"b": b, "bias": bias, "scale": np.array(INTEGER_SCALE, "f")} if case.is_layer else {}
+    constants = (
+        {"b": b, "bias": bias, "scale": np.array(INTEGER_SCALE, "f")} if case.is_layer else {}
+    )
     nodes: list[Any] = []
 
     def node(operation: str, *inputs: str, **attributes: Any) -> str:
@@ -118,7 +120,9 @@ def _onnxruntime(case: Case, threads: int) -> Prepared:
         return f"t{len(nodes) - 1}"
 
     def described(name: str, x: Array) -> Any:
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape
+        )
 
     swap = [*range(a.ndim - 2), a.ndim - 1, a.ndim - 2]
     operands = [node("Transpose", x, perm=swap) if x in case.transposed else x for x in "ab"]
@@ -177,7 +181,9 @@ def _openvino(case: Case, threads: int) -> Prepared:
     request.set_input_tensors(given)
 
     def seen(_: Any, _kept: Any = arrays) -> Array:
-        return np.asarray(request.get_output_tensor().data).view(DTYPES[case.result_dtype].to_numpy())
+        return np.asarray(request.get_output_tensor().data).view(
+            DTYPES[case.result_dtype].to_numpy()
+        )
 
     return partial(request.infer, share_outputs=True), seen
 

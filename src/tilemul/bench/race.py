@@ -45,7 +45,9 @@ def race(cases: Iterable[Case], names: list[str], threads: int, turns: int) -> I
                 raise RuntimeError(f"tilemul is {absent['tilemul']} on {case.dtype} {case}")
             running = [name for name in names if name not in absent]
             times = [[runners[name].ask("time") for name in running] for _ in range(turns)]
-            yield Result(case, dict(zip(running, map(min, zip(*times, strict=True)), strict=True)), absent)
+            yield Result(
+                case, dict(zip(running, map(min, zip(*times, strict=True)), strict=True)), absent
+            )
 
 
 class _Runner:
@@ -101,7 +103,9 @@ def _best_time(call: Any) -> float:
     """The mean over the best of some runs of a few milliseconds; the first ones warm up."""
     timer, number, best = timeit.Timer(call), 1, float("inf")
     start, runs = time.perf_counter(), 0
-    while (spent := time.perf_counter() - start) < _TURN_SECONDS or (runs < 3 and spent < _HOPELESS_SECONDS):
+    while (spent := time.perf_counter() - start) < _TURN_SECONDS or (
+        runs < 3 and spent < _HOPELESS_SECONDS
+    ):
         seconds = timer.timeit(number)
         if seconds < _TURN_SECONDS / 16:
             number *= 2

@@ -173,7 +173,12 @@ class Symbol(NDArrayOperatorsMixin):
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    for bound, keep in ((a_min, np.maximum), (min, np.maximum), (a_max, np.minimum), (max, np.minimum)):
+    for bound, keep in (
+        (a_min, np.maximum),
+        (min, np.maximum),
+        (a_max, np.minimum),
+        (max, np.minimum),
+    ):
         if bound is not None:
             a = keep(a, bound)
     return a

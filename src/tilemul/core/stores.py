@@ -96,7 +96,9 @@ def _place_strides(
     if any(size > 1 for size in shape[:-2]):
         raise ValueError(f"out: a strides store holds one matrix, and the result is {shape}")
     dense = Layout.contiguous(tensor.dtype, tensor.shape, tensor.swapped)
-    if 0 not in tensor.shape and tensor.broadcast_to(dense.shape) != dense.broadcast_to(dense.shape):
+    if 0 not in tensor.shape and tensor.broadcast_to(dense.shape) != dense.broadcast_to(
+        dense.shape
+    ):
         raise ValueError("out: a strides store needs a C-contiguous tensor")
     steps = [s if size > 1 else 0 for s, size in zip(spec[1:3], shape[-2:], strict=True)]
     if any(value % tensor.dtype.size for value in (*steps, byte_offset)):

@@ -56,6 +56,11 @@ class Isa(NamedTuple):
             wanted = {INT32 if sums.size == 4 else INT64}
         return next(row for row in self.instructions if row.operand in wanted)
 
+    def instruction_for(self, dtype: DType) -> Instruction:
+        """What a product of two matrices of this type uses."""
+        sums = FLOAT32 if dtype.is_float and dtype != FLOAT64 else dtype
+        return self.instruction(dtype, dtype, sums)
+
 
 _FMA = (Instruction("vfmadd", FLOAT32, FLOAT32), Instruction("vfmadd", FLOAT64, FLOAT64))
 _WIDE_INTEGERS = (

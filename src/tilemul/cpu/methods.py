@@ -3,8 +3,8 @@
 Nothing here knows the number of threads, so the order of summation cannot depend on it.
 """
 
+import math
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
 from .. import system
@@ -12,14 +12,15 @@ from ..core.dtypes import BOOL, INT8, UINT8, DType
 from ..core.problem import Problem
 from .isa import Instruction, Isa
 from .sizes import block_of_k, ceil_div, even_share, round_up, source_of
-from .specs import CACHE_LINE, Source
+from .specs import CACHE_LINE, UNROLL, Source
+from .tiling import Reads, Tile, best_tile, step_cycles
 
-_MAX_POINTERS = 8  # rows of a, or vectors of b: each takes a general register
+BYTES_A_CYCLE = 20  # that a core reads from the cache that it shares
 _TILE_CYCLES = 12  # to enter and leave a tile, besides its loads and stores
-_STRIP_CYCLES = 40
-_STREAM_ROWS = 8  # rows of b to read side by side, where it streams from memory unpacked
-_DOT_BLOCK_BYTES = 16 << 10
-TUNE = {}
+_CALL_CYCLES = 55  # for the nest to call a kernel
+_NEAR = 4 * CACHE_LINE  # the prefetcher follows a stride up to here as if it were a stream
+_STREAMS = 8  # rows of b to read side by side: the ways of a cache, so they cannot collide
+_DOT_BLOCK_BYTES = 16 << 10  # of a strip of a: half a level-1 cache
 
 
 class Operand(NamedTuple):
@@ -44,7 +45,7 @@ class Method(NamedTuple):
 
     @property
     def flipped(self) -> bool:
-        return self.instruction.mixes_signs and self.a.source.dtype not in (self.a.dtype, BOOL)
+        return _is_flipped(self.instruction, self.a)
 
     @property
     def total_cycles(self) -> float:
@@ -53,165 +54,179 @@ class Method(NamedTuple):
 
 
 def methods(isa: Isa, problem: Problem) -> Iterator[Method]:
-    stated = [(problem.simplified(), False)]
-    if problem.packing is None and problem.tile == (None, None):
-        stated.append((problem.transposed().simplified(), True))
-    for version, transposed in stated:
-        a, b = version.tensors[:2]
-        a_source = source_of(a.dtype, a.swapped, version.m, a.row, version.k, a.column)
-        b_source = source_of(b.dtype, b.swapped, version.n, b.column, version.k, b.row)
-        if problem.packing:
-            b_source = problem.packing.source
-        yield from _along_rows(isa, version, transposed, a_source, b_source)
-        if len(stated) == 2:
-            yield _along_k(isa, version, transposed, a_source, b_source)
-
-
-def _along_rows(
-    isa: Isa, problem: Problem, transposed: bool, a: Source, b: Source
-) -> Iterator[Method]:
-    m, k, n = problem.m, problem.k, problem.n
-    instruction = isa.instruction(a.dtype, b.dtype, problem.types.sums)
-    lanes, depth = isa.lanes(instruction.sums), instruction.depth
-    a_type, b_type = _operand_types(instruction, a.dtype, b.dtype)
-    flipped = instruction.mixes_signs and a.dtype not in (a_type, BOOL)
-    level1, level2 = system.caches()
-
-    # Broadcasts read a where it lies. Lines far apart along K are packed all the same, since
-    # each step would touch another page.
-    a_step = abs(problem.tensors[0].column)
-    a_fits = a.dtype == a_type and not a.swapped
-    a_fits &= depth == 1 or (a.order == "k" and k % depth == 0)
-    a_near = a_step <= 4 * CACHE_LINE or a_step * k <= level1
-    if TUNE.get("pack_a"): a_near = False
-    left = _operand(isa, a, a_type, k, not (a_fits and a_near), "lines" if a.order == "lines" else "k", min(m, 6))
-
-    b_step = abs(problem.tensors[1].row)
-    block_k = problem.packing.block_k if problem.packing else block_of_k(k, depth, TUNE.get("kc", 0))
-    options = [(True, block_k, 0.0)]
-    decode = (b.dtype != b_type) * TUNE.get("decode", 0.25)
-    if b.order == "panels" and (b.width, b.depth) == (lanes, depth):
-        options = [(False, block_k, decode), *options[: b.dtype != b_type]]
-    elif b.order == "lines" and not b.swapped:
-        decode += (depth - 1) * 0.7
-        if b_step <= 4 * CACHE_LINE or b_step * k <= level1:
-            options.append((False, block_k, decode))
-        else:
-            options.append((False, block_of_k(k, depth, TUNE.get("stream", _STREAM_ROWS) // depth), decode + 0.3))
-
-    for packed, block, load in options:
-        vectors, steps, blocks = ceil_div(n, lanes), ceil_div(k, depth), ceil_div(k, block)
-        wanted = problem.tile[0], problem.tile[1] and problem.tile[1] / lanes
-        rows, across = _best_tile(isa, instruction, min(m + flipped, 97), min(vectors, 49), load, wanted)
-        rows, across = TUNE.get("tile", (rows, across))
-        step_cycles, stores, tiles = _tiling(instruction, m + flipped, vectors, rows, across, load)
-        cycles = steps * step_cycles + blocks * (stores + tiles * _TILE_CYCLES)
-        cycles += blocks * ceil_div(m, rows) * _STRIP_CYCLES + _finish_cycles(isa, problem)
-        unit = round_up(across * lanes, b.width) if across * lanes % b.width == 0 else 2 * across * lanes
-        columns = even_share(n, TUNE.get("l2", level2 // 2) // (block * b_type.size), unit)
-        right = _operand(isa, b, b_type, k, packed, "lines", min(n, lanes))
-        yield Method(
-            *(problem, transposed, instruction, False, rows, across * lanes),
-            *(left, right, block, columns, cycles),
+    # Packed weights fix the order of summation, and a requested tile fixes the form.
+    free = problem.packing is None and problem.tile == (None, None)
+    for transposed in (False, True)[: 1 + free]:
+        ways = _Ways(
+            isa, (problem.transposed() if transposed else problem).simplified(), transposed
         )
+        yield from ways.along_rows()
+        if free:
+            yield ways.along_k()
 
 
-def _along_k(isa: Isa, problem: Problem, transposed: bool, a: Source, b: Source) -> Method:
-    m, k, n = problem.m, problem.k, problem.n
-    instruction = isa.instruction(a.dtype, b.dtype, problem.types.sums, bytewise=False)
-    dtype, span = instruction.operand, isa.lanes(instruction.operand)
-    rows, columns = _best_tile(isa, instruction, min(m, 97), min(n, 49), None, (None, None))
-    rows, columns = TUNE.get("dot", (rows, columns))
-
-    def operand(source: Source, uses: int) -> Operand:
-        packed = source.order != "k" or source.swapped or (source.dtype != dtype and uses > 2)
-        return _operand(isa, source, dtype, k, packed, "k", span)
-
-    left, right = operand(a, ceil_div(n, columns)), operand(b, ceil_div(m, rows))
-    block = even_share(k, _DOT_BLOCK_BYTES // (rows * dtype.size), 4 * span)
-    load = 0.25 * (not right.packed and b.dtype != dtype)
-    step_cycles, sums, tiles = _tiling(instruction, m, n, rows, columns, load + 0.1)
-    blocks = ceil_div(k, block)
-    cycles = ceil_div(k, span) * step_cycles + blocks * (3 * sums + tiles * 2 * _TILE_CYCLES)
-    cycles += blocks * ceil_div(m, rows) * _STRIP_CYCLES + _finish_cycles(isa, problem)
-    block_columns = even_share(n, system.caches().level2 // 2 // (block * dtype.size), columns)
-    if m <= rows and not right.packed:
-        block_columns = even_share(n, 1024, columns)
-    return Method(
-        *(problem, transposed, instruction, True, rows, columns),
-        *(left, right, block, block_columns, cycles),
-    )
+def _is_flipped(instruction: Instruction, a: Operand) -> bool:
+    return instruction.mixes_signs and a.source.dtype not in (a.dtype, BOOL)
 
 
-def _operand_types(instruction: Instruction, a: DType, b: DType) -> tuple[DType, DType]:
-    """b keeps its sign, so that packed weights suit any a; a takes the other."""
-    if not instruction.mixes_signs:
-        return instruction.operand, instruction.operand
-    return (UINT8, INT8) if b == INT8 or (b == BOOL and a == UINT8) else (INT8, UINT8)
+class _Ways:
+    def __init__(self, isa: Isa, problem: Problem, transposed: bool) -> None:
+        self.isa, self.problem, self.transposed = isa, problem, transposed
+        self.m, self.k, self.n = problem.m, problem.k, problem.n
+        a, b = problem.tensors[:2]
+        self.a = source_of(a.dtype, a.swapped, self.m, a.row, self.k, a.column)
+        self.b = source_of(b.dtype, b.swapped, self.n, b.column, self.k, b.row)
+        if problem.packing:
+            self.b = problem.packing.source
+        self.a_step, self.b_step = abs(a.column), abs(b.row)
+        self.caches = system.caches()
 
+    def along_rows(self) -> Iterator[Method]:
+        """Values of a are broadcast against vectors of b: the way for all but narrow results."""
+        isa, a, b, k = self.isa, self.a, self.b, self.k
+        instruction = isa.instruction(a.dtype, b.dtype, self.problem.types.sums)
+        lanes, depth = isa.lanes(instruction.sums), instruction.depth
+        a_type = b_type = instruction.operand
+        if instruction.mixes_signs:  # b keeps its sign, so that packed weights suit any a
+            signed = b.dtype == INT8 or (b.dtype == BOOL and a.dtype == UINT8)
+            a_type, b_type = (UINT8, INT8) if signed else (INT8, UINT8)
 
-def _operand(
-    isa: Isa, source: Source, dtype: DType, k: int, packed: bool, order: str, run: int
-) -> Operand:
-    """Packing into `order`, `run` elements at a time."""
-    if not packed:
-        return Operand(source, dtype, False, 0)
-    if source.order in (order, "panels"):
-        each = 2 / min(run if order == "lines" else 64, isa.lanes(dtype)) + 0.05
-    elif source.order == "k":
-        each = 0.1 * dtype.size * isa.lanes(dtype) / run / (isa.vector // dtype.size) * 8
-    else:
-        each = 1.2
-    return Operand(source, dtype, True, each * k + 4)
+        in_place = a.dtype == a_type and not a.swapped and self.is_near(self.a_step)
+        in_place &= depth == 1 or (a.order == "k" and k % depth == 0)
+        left = Operand(a, a_type, False, 0) if in_place else self.packed_a(a_type, a.order)
+        rows, vectors = self.m + _is_flipped(instruction, left), ceil_div(self.n, lanes)
+        mr, nr = self.problem.tile
 
+        for packed, block_k, reads in self.ways_to_read_b(instruction, b_type):
+            tile = best_tile(isa, instruction, rows, vectors, reads, (mr, nr and nr / lanes))
+            right = Operand(b, b_type, packed, packed * self.cycles_to_pack_b(b_type, lanes))
+            cycles = ceil_div(k, depth) * step_cycles(instruction, rows, vectors, tile, reads)
+            cycles += self.overhead(block_k, rows, vectors, tile, 1.2)
+            cycles += (self.n % lanes > 0) * rows * 5 * ceil_div(k, block_k)  # partial stores
+            yield self.method(instruction, False, tile, lanes, left, right, block_k, cycles)
 
-@lru_cache(4096)
-def _best_tile(
-    isa: Isa,
-    instruction: Instruction,
-    m: int,
-    vectors: int,
-    load: float | None,
-    wanted: tuple[int | None, float | None],
-) -> tuple[int, int]:
-    """Among the tiles that fit the registers, the nearest to what is `wanted`, then the fastest."""
-    spare = 1 if instruction.accumulates else 2
-    if m == 97: m = 840
-    if vectors == 49: vectors = 840
+    def ways_to_read_b(
+        self, instruction: Instruction, dtype: DType
+    ) -> Iterator[tuple[bool, int, Reads]]:
+        """Whether to pack it, the block of K, and what a read then costs."""
+        b, packing, depth = self.b, self.problem.packing, instruction.depth
+        lanes = self.isa.lanes(instruction.sums)
+        block_k = packing.block_k if packing else block_of_k(self.k, instruction)
+        decode = 0.3 * (b.dtype != dtype)
+        ready = b.order == "panels" and (b.width, b.depth) == (lanes, depth)
+        if ready:
+            yield False, block_k, Reads(1, decode)
+        if not ready or decode:
+            yield True, block_k, Reads()
+        if b.order != "lines" or b.swapped:
+            return
+        ragged = self.n % lanes > 0
+        reads = Reads(1.5 * depth, decode + 0.8 * (depth - 1), ragged + depth // 4 * 2)
+        if ragged and b.dtype.size < self.isa.masked_from:
+            reads = reads._replace(decode=reads.decode + 3 * depth / ceil_div(self.n, lanes))
+        if self.is_near(self.b_step):
+            yield False, block_k, reads
+        elif self.m <= 2 * _STREAMS:  # more strips would each miss the level-1 cache again
+            reads = reads._replace(loads=reads.loads * (1 + (self.b_step % 1024 == 0)))
+            if self.b_step * self.k <= self.caches.level2:
+                yield False, block_k, reads._replace(loads=reads.loads + 0.5)
+            yield False, round_up(_STREAMS, UNROLL * depth), reads
 
-    def merit(tile: tuple[int, int]) -> tuple[float, float]:
-        distance = sum(abs(size / asked - 1) for size, asked in zip(tile, wanted, strict=True) if asked)
-        cycles, _, tiles = _tiling(instruction, m, vectors, *tile, load or 0)
-        return distance, cycles + tiles * 0.1
+    def along_k(self) -> Method:
+        """Dot products of lines that run along K: the way where a result has few columns."""
+        isa, m, n = self.isa, self.m, self.n
+        instruction = isa.instruction(self.a.dtype, self.b.dtype, self.problem.types.sums, False)
+        dtype, span = instruction.operand, isa.lanes(instruction.operand)
+        reads = Reads(1.5, 0.3 * (self.b.dtype != dtype))
+        tile = best_tile(isa, instruction, m, n, reads)
 
-    return min(
-        (
-            (rows, across)
-            for rows in range(1, min(m, _MAX_POINTERS) + 1)
-            for across in range(1, min(vectors, _MAX_POINTERS) + 1)
-            if rows * across + min(rows, across) + spare <= isa.registers
-        ),
-        key=merit,
-    )
+        def is_ready(source: Source, uses: int) -> bool:
+            return (
+                source.order == "k" and not source.swapped and (source.dtype == dtype or uses < 3)
+            )
 
+        left, right = Operand(self.a, dtype, False, 0), Operand(self.b, dtype, False, 0)
+        if not is_ready(self.a, ceil_div(n, tile.vectors)):
+            left = self.packed_a(dtype, "k")
+        if not is_ready(self.b, ceil_div(m, tile.rows)):
+            right = Operand(self.b, dtype, True, self.cycles_to_copy(self.b, dtype, self.b_step, n))
+            reads = Reads()
+        block_k = even_share(self.k, _DOT_BLOCK_BYTES // (tile.rows * dtype.size), 4 * span)
+        # Both operands pass once, but a row of tiles streams better than a column of strips.
+        cycles = (
+            (1.1 if m <= n else 1.4)
+            * ceil_div(self.k, span)
+            * step_cycles(instruction, m, n, tile, reads)
+        )
+        cycles += self.overhead(block_k, m, n, tile, 3)
+        return self.method(instruction, True, tile, 1, left, right, block_k, cycles)
 
-def _tiling(
-    instruction: Instruction, m: int, vectors: int, rows: int, across: int, load: float
-) -> tuple[float, int, int]:
-    """Cycles for one step along K over the whole result; its vectors of sums; and its tiles."""
-    cycles, tiles = 0.0, 0
-    for height, strips in ((rows, m // rows), (m % rows, m % rows > 0)):
-        for width, count in ((across, vectors // across), (vectors % across, vectors % across > 0)):
-            work = height * width / instruction.rate + width * load
-            bound = max(work, (height + width) / 2, instruction.latency)
-            cycles += strips * count * (bound + 0.02 * height + 0.06 * width)
-            tiles += strips * count
-    return cycles, m * vectors, tiles
+    def method(
+        self,
+        instruction: Instruction,
+        along_k: bool,
+        tile: Tile,
+        lanes: int,
+        a: Operand,
+        b: Operand,
+        block_k: int,
+        cycles: float,
+    ) -> Method:
+        """A block of b takes half the level-2 cache; a quarter, if few strips will reuse it
+        and the next must be fetched beside it."""
+        columns = tile.vectors * lanes
+        room = self.caches.level2 // (2 if self.m > 16 * tile.rows else 4)
+        most = room // (block_k * (b.dtype if b.packed else b.source.dtype).size)
+        if self.m <= tile.rows and not b.packed:  # nothing is reused, so only the sums need room
+            most = self.caches.level1 // (tile.rows * instruction.sums.size)
+        block_columns = even_share(self.n, most, math.lcm(columns, b.source.width))
+        shape = instruction, along_k, tile.rows, columns, a, b, block_k, block_columns
+        return Method(self.problem, self.transposed, *shape, cycles)
 
+    def is_near(self, step: int) -> bool:
+        """Whether walking along K at this stride stays on a stream, or within the level-1 cache."""
+        return step <= _NEAR or step * self.k <= self.caches.level1
 
-def _finish_cycles(isa: Isa, problem: Problem) -> float:
-    m, n, types = problem.m, problem.n, problem.types
-    vectors = m * ceil_div(n, max(2, isa.lanes(types.steps)))
-    scattered = sum(n > 1 and t.column not in (0, t.dtype.size) for t in problem.tensors[2:])
-    steps = len(problem.program.steps) - 1 + (types.result != types.sums)
-    return scattered * (m * n * 1.5 + m * 8) + (steps > 0) * (vectors * (1 + steps) + m * 8)
+    def overhead(self, block_k: int, rows: int, vectors: int, tile: Tile, each: float) -> float:
+        """All but the tiles' inner loops: `each` for a vector of sums, calls, and the epilogue."""
+        m, n, problem = self.m, self.n, self.problem
+        strips = ceil_div(rows, tile.rows)
+        calls = 1 + (vectors % tile.vectors > 0 and vectors > tile.vectors)
+        block = rows * vectors * each
+        block += strips * (ceil_div(vectors, tile.vectors) * _TILE_CYCLES + calls * _CALL_CYCLES)
+        scattered = sum(n > 1 and t.column not in (0, t.dtype.size) for t in problem.tensors[2:])
+        steps = len(problem.program.steps) - 1 + (problem.types.result != problem.types.sums)
+        finish = ceil_div(n, self.isa.lanes(problem.types.steps)) * (1 + steps + 4 * scattered)
+        finish += 10 + 2 * scattered * n
+        blocks = max(1, ceil_div(self.k, block_k))
+        return blocks * (block + _CALL_CYCLES) + (steps + scattered > 0) * m * finish
+
+    def packed_a(self, dtype: DType, order: str) -> Operand:
+        """Into panels of a strip each if `order` is "lines", and otherwise into plain rows."""
+        if order == "lines":
+            cycles = self.k * 3 / min(self.m, 6) + self.fetching(self.a, self.m)
+        else:
+            cycles = self.cycles_to_copy(self.a, dtype, self.a_step, self.m)
+        return Operand(self.a, dtype, True, cycles + _CALL_CYCLES / self.m)
+
+    def cycles_to_copy(self, source: Source, dtype: DType, step: int, lines: int) -> float:
+        """One line, into a plain line along K."""
+        if source.order == "k":
+            each = 1.5 / self.isa.lanes(dtype)
+        else:
+            each = 1.2 if self.is_near(step) else 8
+        return 8 + self.k * each + self.fetching(source, lines)
+
+    def cycles_to_pack_b(self, dtype: DType, lanes: int) -> float:
+        """One column, into panels."""
+        steps = self.k * dtype.size * lanes / self.isa.vector
+        each = {"lines": 2.5, "panels": 1.5, "k": 4.5, "strided": 1.5 * lanes}[self.b.order]
+        if self.b.order == "k":
+            steps = round_up(math.ceil(steps), lanes)
+        panels = ceil_div(self.n, lanes) + (self.n % lanes > 0 and self.b.order == "lines")
+        return (panels * steps * each + _CALL_CYCLES) / self.n + self.fetching(self.b, self.n)
+
+    def fetching(self, source: Source, lines: int) -> float:
+        """A packer waits for what a tile would have fetched while it multiplied."""
+        size = self.k * source.dtype.size
+        return size / BYTES_A_CYCLE * (size * lines * self.problem.count > self.caches.level2)

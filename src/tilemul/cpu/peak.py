@@ -2,7 +2,7 @@
 
 import time
 
-from ..core.dtypes import FLOAT32, FLOAT64, INT32, DType
+from ..core.dtypes import DType
 from . import isa as isas
 from . import kernels, runtime
 from .specs import PeakSpec, Work
@@ -15,8 +15,7 @@ _TASKS_A_THREAD = 50
 def operations_a_second(dtype: DType, seconds: float = 0.2) -> float:
     """The best rate seen over about `seconds`; a multiply and an add are two operations."""
     isa, threads = isas.host(), runtime.get_num_threads()
-    sums = FLOAT64 if dtype == FLOAT64 else FLOAT32 if dtype.is_float else INT32
-    instruction = isa.instruction(dtype, dtype, sums)
+    instruction = isa.instruction_for(dtype)
     task = kernels.address(isa, PeakSpec(instruction, _CHAINS, _TURNS))
     tasks = _TASKS_A_THREAD * threads
     record = runtime.words(Work(task, 0, tasks, threads, 0, True))

@@ -1,5 +1,6 @@
 """A problem's plan: the method, its tasks, the kernels that they need, and their record."""
 
+import math
 from typing import NamedTuple
 
 from ..core.dtypes import FLOAT32, FLOAT64, DType
@@ -7,7 +8,7 @@ from ..core.problem import Matrices, Problem
 from . import kernels, runtime
 from .isa import Isa
 from .methods import Method, methods
-from .sizes import ceil_div, padded, round_up
+from .sizes import ceil_div, even_share, padded, round_up
 from .specs import (
     CACHE_LINE,
     UNROLL,
@@ -22,7 +23,6 @@ from .specs import (
     Work,
 )
 from .tasks import Tasks, divide
-from .methods import TUNE
 
 _UNLOCK_CYCLES = 10_000  # below this, releasing the GIL costs more than others gain
 _MAX_FLOAT32_BLOCKS = 1024  # more than this many are added up in float64
@@ -40,7 +40,6 @@ class Plan(NamedTuple):
 def plan(isa: Isa, problem: Problem, threads: int) -> Plan:
     """For a result that is not empty. Compiles nothing."""
     method = min(methods(isa, problem), key=lambda method: method.total_cycles)
-    if "pick" in TUNE: method = list(methods(isa, problem))[TUNE["pick"]]
     return _Layouts(isa, method, divide(method, threads)).plan()
 
 
@@ -54,7 +53,10 @@ def load(plan: Plan) -> bytes:
     work = Work(
         task=kernels.frame()["multiply"],
         after=kernels.frame()["gather_parts"] if nest.parts > 1 else 0,
-        tasks=ceil_div(problem.count, tasks.items) * nest.row_tasks * nest.column_tasks * nest.parts,
+        tasks=ceil_div(problem.count, tasks.items)
+        * nest.row_tasks
+        * nest.column_tasks
+        * nest.parts,
         threads=tasks.threads,
         scratch=plan.scratch,
         unlock=tasks.cycles > _UNLOCK_CYCLES,
@@ -72,7 +74,8 @@ class _Layouts:
     def __init__(self, isa: Isa, method: Method, tasks: Tasks) -> None:
         self.isa, self.method, self.tasks, self.problem = isa, method, tasks, method.problem
         self.block_k = min(method.block_k, round_up(tasks.k, 16))
-        self.block_columns = min(method.block_columns, round_up(tasks.columns, method.tile_columns))
+        unit = math.lcm(method.tile_columns, method.b.source.width)
+        self.block_columns = even_share(tasks.columns, method.block_columns, unit)
         self.height = tasks.rows + method.flipped * method.tile_rows  # with the strip of zeros
         self.depth = 1 if method.along_k else method.instruction.depth
         self.lanes = 1 if method.along_k else isa.lanes(method.instruction.sums)
@@ -183,19 +186,23 @@ class _Layouts:
         """Has the first strips fetch the next block of b. Gives the lines for each pass."""
         method, problem = self.method, self.problem
         source, b = method.b.source, problem.tensors[1]
-        if method.along_k or not TUNE.get("ahead", 1):
+        if method.along_k or problem.m <= method.tile_rows:  # one strip is a plain stream
             return 0
         row = method.tile_columns * source.dtype.size * self.depth  # a tile's b, for one step
         if source.order == "panels":
             passes = ceil_div(self.block_k, UNROLL * self.depth)
             tiles = ceil_div(self.block_columns, method.tile_columns)
             strides = tiles * passes * row, passes * row, row
-        elif source.order == "lines" and self.depth == 1:
-            strides = b.row, row, UNROLL * b.row
+        elif source.order == "lines" and method.b.packed:
+            row //= self.depth
+            strides = b.row, row, UNROLL * self.depth * b.row
         else:
             return 0
         names = "ahead_strip", "ahead_tile", "ahead_pass"
-        self.fields.update(zip(names, strides, strict=True), ahead_strips=UNROLL + 1 * (source.order == "panels"))
+        self.fields.update(
+            zip(names, strides, strict=True),
+            ahead_strips=UNROLL * self.depth if source.order == "lines" else UNROLL + 1,
+        )
         return ceil_div(row, CACHE_LINE)
 
     def choose_tiles(self, a_step: int | None, b: Source, sums: DType, prefetch: int) -> None:

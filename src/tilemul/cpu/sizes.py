@@ -1,10 +1,11 @@
 """Rules of size and layout that planning and packing share."""
 
 from ..core.dtypes import DType
+from .isa import Instruction
 from .specs import CACHE_LINE, UNROLL, Source
 
-# Long enough to pay for a tile's store, and short enough for a strip of a to stay in level 1.
-BLOCK_STEPS = 256
+# Of each row of a: enough to pay for a tile's store, while a strip stays in the level-1 cache.
+_BLOCK_BYTES = 2048
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -21,8 +22,8 @@ def even_share(total: int, most: int, unit: int) -> int:
     return round_up(ceil_div(total, ceil_div(total, max(most, 1))), unit)
 
 
-def block_of_k(k: int, depth: int, steps: int = 0) -> int:
-    return even_share(k, (steps or BLOCK_STEPS) * depth, UNROLL * depth)
+def block_of_k(k: int, instruction: Instruction) -> int:
+    return even_share(k, _BLOCK_BYTES // instruction.operand.size, UNROLL * instruction.depth)
 
 
 def padded(size: int) -> int:

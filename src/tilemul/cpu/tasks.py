@@ -1,19 +1,20 @@
 """Cutting a method's work into tasks, and choosing how many threads take them."""
 
+import math
 from typing import NamedTuple
 
 from .. import system
-from .methods import Method, TUNE
+from .methods import BYTES_A_CYCLE, Method
 from .sizes import ceil_div, even_share, round_up
+from .specs import CACHE_LINE
 
-_THREAD_CYCLES = 8_000  # the least work that repays bringing in one more thread
+_THREAD_CYCLES = 6_000  # the least work that repays bringing in one more thread
 _TASK_CYCLES = 300  # to claim and set up a task
 _PIECE_CYCLES = 60  # for prefetching to pick up after a jump
 _LONGEST_BATCH_CYCLES = 3_000_000  # signals are looked for between tasks
-_BYTES_PER_CYCLE = 24  # that a core reads from the shared cache
 _MAX_SUMS = 1 << 20  # elements in a task, which bounds its scratch
 _MAX_PACKED_A = 4 << 20  # bytes
-_MAX_SPLIT_RESULT = 1 << 14
+_MAX_SPLIT_RESULT = 1 << 15
 _MAX_PARTS = 32
 
 
@@ -30,7 +31,7 @@ def divide(method: Method, most_threads: int) -> Tasks:
     problem = method.problem
     m, k, n, count = problem.m, problem.k, problem.n, problem.count
     a, b, result = (tensor.dtype.size for tensor in problem.tensors[:3])
-    traffic = count * (m * k * a + k * n * b + m * n * result) / _BYTES_PER_CYCLE
+    traffic = count * (m * k * a + k * n * b + m * n * result) / BYTES_A_CYCLE
     cycles = max(method.total_cycles, traffic)
     threads = max(1, min(most_threads, int(cycles // _THREAD_CYCLES)))
 
@@ -39,7 +40,6 @@ def divide(method: Method, most_threads: int) -> Tasks:
         columns = even_share(n, ceil_div(n, ceil_div(threads, parts)), method.tile_columns)
         return Tasks(min(threads, parts * ceil_div(n, columns)), 1, m, columns, part, cycles)
     rows, columns = _rectangle(method, threads, cycles / method.total_cycles)
-    if "task" in TUNE: rows, columns = even_share(m, ceil_div(m, TUNE["task"][0]), method.tile_rows), even_share(n, ceil_div(n, TUNE["task"][1]), method.tile_columns)
     items = 1
     if rows >= m and columns >= n:
         share = min(cycles / (threads * 4 if threads > 1 else 1), _LONGEST_BATCH_CYCLES)
@@ -52,13 +52,15 @@ def _part_of_k(method: Method, cycles: float) -> int:
     """A small result over a long K is summed in parts, whose number follows from the shape alone."""
     problem = method.problem
     m, k, n = problem.m, problem.k, problem.n
-    if "parts" in TUNE: return round_up(ceil_div(k, TUNE["parts"]), 64)
     if problem.packing or problem.count > 1 or m * n > _MAX_SPLIT_RESULT or m > _most_rows(method):
         return k
-    parts = min(_MAX_PARTS, k // max(256, 2 * min(m, n), max(m, n)), int(cycles // _THREAD_CYCLES))
+    # Rows of b that stream from memory are best left whole; otherwise K must be the long side.
+    streams = method.b.source.order == "lines" and not method.b.packed and m <= method.tile_rows
+    least = 128 * m if streams else max(1024 if method.along_k else 256, 8 * max(m, n))
+    parts = min(_MAX_PARTS, k // least, int(cycles // _THREAD_CYCLES))
     if parts < 2:
         return k
-    return round_up(ceil_div(k, 1 << parts.bit_length() - 1), 64)
+    return round_up(ceil_div(k, 1 << parts.bit_length() - 1), 16)
 
 
 def _most_rows(method: Method) -> int:
@@ -71,10 +73,10 @@ def _rectangle(method: Method, threads: int, slowdown: float) -> tuple[int, int]
     Cutting the rows repeats the packing of b, and cutting the columns that of a.
     """
     problem, level2 = method.problem, system.caches().level2
-    m, k, n = problem.m, problem.k, problem.n
+    m, k, n, result = problem.m, problem.k, problem.n, problem.tensors[2]
     element = method.cycles * slowdown / (m * n)
-    a_line = method.a.cycles + k * problem.tensors[0].dtype.size / _BYTES_PER_CYCLE / 2
-    b_line = method.b.cycles + k * problem.tensors[1].dtype.size / _BYTES_PER_CYCLE / 2
+    a_line = method.a.cycles + k * problem.tensors[0].dtype.size / BYTES_A_CYCLE / 2
+    b_line = method.b.cycles + k * problem.tensors[1].dtype.size / BYTES_A_CYCLE / 2
     cached_rows = level2 // 4 // (method.block_k * method.a.dtype.size)
 
     def cycles(size: tuple[int, int]) -> float:
@@ -84,6 +86,8 @@ def _rectangle(method: Method, threads: int, slowdown: float) -> tuple[int, int]
         each = rows * columns * element + rows * a_line * (1 + spills) + columns * b_line
         if columns < n:  # each row of the result, and of a b that lies in rows, is then in pieces
             each += _PIECE_CYCLES * (rows + k * (method.b.source.order == "lines"))
+        if rows < m and abs(result.row) < CACHE_LINE:  # threads then write to the same lines
+            each += _PIECE_CYCLES * min(columns, ceil_div(columns * abs(result.column), CACHE_LINE))
         # Threads never run quite level, and the last task's end is waited for.
         return (ceil_div(tasks, threads) + 0.05 * (threads > 1)) * (each + _TASK_CYCLES)
 
@@ -99,7 +103,7 @@ def _rectangle(method: Method, threads: int, slowdown: float) -> tuple[int, int]
     heights = cuts(m, _most_rows(method), method.tile_rows)
     if method.a.packed:
         heights |= cuts(m, max(cached_rows - method.tile_rows, 1), method.tile_rows)
-    unit = method.tile_columns * (2 if method.tile_columns % method.b.source.width else 1)
+    unit = math.lcm(method.tile_columns, method.b.source.width)
     return min(
         ((r, c) for r in sorted(heights) for c in sorted(cuts(n, _MAX_SUMS // max(r, 64), unit))),
         key=cycles,

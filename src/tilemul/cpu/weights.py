@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import FLOAT32, FLOAT64, INT32, DType
+from ..core.dtypes import FLOAT32, FLOAT64, DType
 from ..core.layout import Layout
 from ..core.tensors import aligned_empty
 from . import isa as isas
@@ -39,14 +39,16 @@ class Panels(NamedTuple):
 @lru_cache(1024)  # equal layouts are then one object, which a call's shortcut compares quickly
 def _panels_for(isa: isas.Isa, dtype: DType, formatted: bool, k: int, n: int) -> Panels:
     width = isa.lanes(FLOAT64 if dtype.size == 8 else FLOAT32)
-    depth = isa.instruction(dtype, dtype, INT32).depth if dtype.size == 1 else 1
-    block_k = block_of_k(k, depth)
+    instruction = isa.instruction_for(dtype)
+    block_k = block_of_k(k, instruction)
     panel = padded(block_k * width * dtype.size)
-    source = Source(dtype, "panels", False, width, depth)
+    source = Source(dtype, "panels", False, width, instruction.depth)
     return Panels(source, formatted, k, n, block_k, panel, panel * ceil_div(n, width))
 
 
-def pack(b: Layout, data: Any, dtype: DType, formatted: bool) -> tuple[Panels, np.ndarray[Any, Any]]:
+def pack(
+    b: Layout, data: Any, dtype: DType, formatted: bool
+) -> tuple[Panels, np.ndarray[Any, Any]]:
     """Raises OverflowError if a finite value of `b` would be infinite as a `dtype`."""
     isa, (k, n), (k_stride, line_stride) = isas.host(), b.shape, b.strides
     panels = _panels_for(isa, dtype, formatted, k, n)
@@ -83,7 +85,9 @@ def unpack(
     strides = width * unit, dtype.size, panels.panel, unit
     for block, first in zip(storage, range(0, panels.k, panels.block_k), strict=True):
         if len(columns):
-            chosen = np.ndarray(shape, bits, block, 0, strides)[..., columns // width, columns % width]
+            chosen = np.ndarray(shape, bits, block, 0, strides)[
+                ..., columns // width, columns % width
+            ]
             rows = result[first : first + panels.block_k]
             rows[...] = chosen.reshape(panels.block_k, -1)[: len(rows)]
     return result

@@ -47,7 +47,9 @@ class Packed:
         chosen = np.arange(self._kind.n)
         if columns is not None:
             try:
-                chosen = np.atleast_1d(chosen[columns if isinstance(columns, slice) else _indices(columns)])
+                chosen = np.atleast_1d(
+                    chosen[columns if isinstance(columns, slice) else _indices(columns)]
+                )
             except IndexError as error:
                 raise ValueError(f"columns: {error}") from None
             if chosen.ndim > 1:
@@ -115,7 +117,9 @@ def _indices(columns: Any) -> np.ndarray[Any, Any]:
 
 def _packed(layout: Any, data: Any, dtype: DType, formatted: bool) -> Packed:
     packed = object.__new__(Packed)
-    for name, value in zip(Packed.__slots__, weights.pack(layout, data, dtype, formatted), strict=True):
+    for name, value in zip(
+        Packed.__slots__, weights.pack(layout, data, dtype, formatted), strict=True
+    ):
         object.__setattr__(packed, name, value)
     return packed
 

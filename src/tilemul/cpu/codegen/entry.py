@@ -130,7 +130,9 @@ def _generate_repeat(module: Module) -> None:
     function.call(None, "Py_DecRef", key)
     builtin.give_if(shortcut.equals(0), none)
     function.call(None, "Py_IncRef", shortcut)  # another thread may empty the table meanwhile
-    record, dtype, facts = (function.call(POINTER, "PyTuple_GetItem", shortcut, i) for i in range(3))
+    record, dtype, facts = (
+        function.call(POINTER, "PyTuple_GetItem", shortcut, i) for i in range(3)
+    )
     facts = function.call(POINTER, "PyBytes_AsString", facts)
 
     def new_result() -> Value:

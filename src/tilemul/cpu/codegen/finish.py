@@ -80,7 +80,9 @@ def generate_finish(module: Module, isa: Isa, spec: FinishSpec) -> None:
         value = _evaluate(spec.program, total.to(element_of(types.steps)), values, exponents)
         if types.checked:
             outside = _outside(value, types.steps, types.result)
-            overflowed.value |= (outside if count is None else outside & first_lanes(count, lanes)).any()
+            overflowed.value |= (
+                outside if count is None else outside & first_lanes(count, lanes)
+            ).any()
         result.write(first_row + row, column, convert(isa, value, types.steps, types.result), count)
 
     # Several vectors at once, so that the long chains of an activation overlap.

@@ -175,4 +175,6 @@ class Reader:
         if steps == 1:
             return vector
         whole, part = (Type("u", self.element.bits * n) for n in (stored, depth))
-        return (vector.view(whole) >> (step % steps * part.bits).to(whole)).to(part).view(self.element)
+        return (
+            (vector.view(whole) >> (step % steps * part.bits).to(whole)).to(part).view(self.element)
+        )

@@ -1,10 +1,10 @@
 """The loops around the tile. They are compiled once, and take all that varies from a record.
 
-    task: some matrices of the batch, some rows, some columns, a part of K
-      block of K          a is packed here, if at all
-        block of columns  b is packed here, if at all, and stays in the level-2 cache
-          strip of rows   a stays in the level-1 cache; after the last block of K, the epilogue
-            tiles
+task: some matrices of the batch, some rows, some columns, a part of K
+  block of K          a is packed here, if at all
+    block of columns  b is packed here, if at all, and stays in the level-2 cache
+      strip of rows   a stays in the level-1 cache; after the last block of K, the epilogue
+        tiles
 """
 
 from ...jit.ir import I32, I64, POINTER, Function, Module, Value, Variable
@@ -80,7 +80,9 @@ class _Task:
         with function.loop(0, nest.batch_axes) as axis:
             table = nest.end + 2 * size + axis * (size + 8)
             outermost = (axis + 1).equals(nest.batch_axes)
-            index = function.choose(outermost, lambda: rest.value, lambda: _take(rest, table.load()))
+            index = function.choose(
+                outermost, lambda: rest.value, lambda: _take(rest, table.load())
+            )
             with function.loop(0, size, 8) as at:
                 (bases + at).store((start.value + at).load() + index * (table + 8 + at).load())
             start.value = bases
@@ -128,7 +130,9 @@ class _Task:
     ) -> None:
         function, nest = self.function, self.nest
         height, reused = self.rows + nest.flipped, nest.reused.differs(0)
-        shared = self.job.pointer("shared") + (self.part * nest.sums_part + self.column * nest.sums_size)
+        shared = self.job.pointer("shared") + (
+            self.part * nest.sums_part + self.column * nest.sums_size
+        )
         in_scratch = (nest.parts > 1).select(shared, self.scratch) + nest.sums_scratch
         in_result = self.base(2) + (self.row * nest.sums_row + self.column * nest.sums_size)
         sums = nest.direct.differs(0).select(in_result, in_scratch)
@@ -140,7 +144,9 @@ class _Task:
         # first, and has room of its own where the others' is reused.
         count = (height + nest.tile_rows - 1) // nest.tile_rows
         last_row = (count - 1) * nest.tile_rows
-        zeros = sums + reused.select(nest.tile_rows + self.rows - last_row, self.rows) * nest.sums_row
+        zeros = (
+            sums + reused.select(nest.tile_rows + self.rows - last_row, self.rows) * nest.sums_row
+        )
         with function.loop(0, count) as turn:
             strip = (turn < nest.flipped).select(count - 1, turn - nest.flipped)
             row = strip * nest.tile_rows
@@ -182,20 +188,26 @@ def _generate_gathering(module: Module) -> None:
     job, nest = Record(Job, address), body_of(address, Nest)
     sums = job.pointer("shared") + nest.sums_scratch
     pointers = nest.address, job.pointer("slots"), sums, sums + nest.m * nest.sums_row
-    _report(address, function.call(I64, nest.finish, *pointers, 0, 0, nest.m, nest.n, nest.sums_row))
+    _report(
+        address, function.call(I64, nest.finish, *pointers, 0, 0, nest.m, nest.n, nest.sums_row)
+    )
 
 
 def _generate_packing(module: Module) -> None:
     function = Function(module, "pack_weights", None, POINTER, I64, POINTER, I64)
     job, index, _, _ = function.arguments
     slots, packing = Record(Job, job).pointer("slots"), body_of(job, Packing)
-    block, column = index // packing.column_tasks, index % packing.column_tasks * packing.task_columns
+    block, column = (
+        index // packing.column_tasks,
+        index % packing.column_tasks * packing.task_columns,
+    )
     k = block * packing.block_k
     flag = function.call(
         I64,
         packing.pack,
         slots.load(POINTER) + (k * packing.k_stride + column * packing.line_stride),
-        (slots + 8).load(POINTER) + (block * packing.block + column // packing.width * packing.panel),
+        (slots + 8).load(POINTER)
+        + (block * packing.block + column // packing.width * packing.panel),
         (packing.n - column).at_most(packing.task_columns),
         (packing.k - k).at_most(packing.block_k),
         *(packing.line_stride, packing.k_stride, packing.panel),

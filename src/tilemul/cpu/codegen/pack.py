@@ -95,27 +95,25 @@ class _Packer:
         function, (source, _, width, depth, _, _) = self.function, self.spec
         reader = Reader(self.isa, source, self.line_stride, self.k_stride)
 
-        def copy(first: Value, step: Value, count: Value | None, k: Value | None = None) -> None:
-            stored = reader.step(reader.line(self.source, first), step, width, depth, count, k)
-            panel = self.panels + first // width * self.panel_stride
-            (panel + step * self.step_bytes).store(self.converted(stored))
+        def copy(panel: Value, step: Value, count: Value | None, k: Value | None = None) -> None:
+            line = reader.line(self.source, panel * width)
+            vector = self.converted(reader.step(line, step, width, depth, count, k))
+            (self.panels + panel * self.panel_stride + step * self.step_bytes).store(vector)
 
         steps = (self.k + (depth - 1)) // depth
         if source.order == "panels":
-            with function.loop(0, self.lines, width) as first, function.loop(0, steps) as step:
-                copy(first, step, None)
+            panels = (self.lines + (width - 1)) // width
+            with function.loop(0, panels) as panel, function.loop(0, steps) as step:
+                copy(panel, step, None)
             return
 
         together = _ROWS_AT_ONCE // depth if source.order == "lines" else 1
-        quick_steps, quick_lines = self.k // depth & -together, self.lines // width * width
-        with (
-            function.loop(0, quick_steps, together) as step,
-            function.loop(0, quick_lines // width) as panel,
-        ):
+        grouped, whole = self.k // depth & -together, self.lines // width
+        end = self.k if depth > 1 else None  # the last step may be only partly there
+        with function.loop(0, grouped, together) as step, function.loop(0, whole) as panel:
             for i in range(together):
-                copy(panel * width, step + i, None)
-        with (
-            function.loop(0, self.lines, width) as first,
-            function.loop((first < quick_lines).select(quick_steps, 0), steps) as step,
-        ):
-            copy(first, step, self.lines - first, self.k if depth > 1 else None)
+                copy(panel, step + i, None)
+        with function.loop(grouped, steps) as step, function.loop(0, whole) as panel:
+            copy(panel, step, None, end)
+        with function.when(whole * width < self.lines), function.loop(0, steps) as step:
+            copy(whole, step, self.lines - whole * width, end)

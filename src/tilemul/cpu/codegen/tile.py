@@ -176,7 +176,12 @@ def _apart(start: Value, stride: Value | int, count: int) -> list[Value]:
     return addresses if isinstance(stride, int) else [address.pinned() for address in addresses]
 
 
-def _update(instruction: Instruction, totals: list[list[Variable]], from_a: Callable[[int], Value], from_b: Callable[[int], Value]) -> None:
+def _update(
+    instruction: Instruction,
+    totals: list[list[Variable]],
+    from_a: Callable[[int], Value],
+    from_b: Callable[[int], Value],
+) -> None:
     """One step for a whole tile. The shorter side waits in registers while the longer passes.
 
     The order is pinned: LLVM would hoist loads and regroup adds until the sums spill.

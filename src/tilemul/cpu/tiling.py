@@ -1,0 +1,81 @@
+"""Choosing a register tile, and counting the cycles of a result that is covered with it."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from .isa import Instruction, Isa
+
+_MAX_SIDE = 8  # each row of a, and each vector of b, takes a general register
+_LOADS_A_CYCLE = 1.8  # two at best
+_MANY = 840  # stands for any long side: every tile divides it
+
+
+class Tile(NamedTuple):
+    rows: int
+    vectors: int
+
+
+class Reads(NamedTuple):
+    """What a vector of b costs each strip that reads it."""
+
+    loads: float = 1  # more where it may straddle two cache lines
+    decode: float = 0  # cycles of arithmetic
+    spare: int = 0  # registers
+
+
+def best_tile(
+    isa: Isa,
+    instruction: Instruction,
+    rows: int,
+    vectors: int,
+    reads: Reads,
+    wanted: tuple[float | None, float | None] = (None, None),
+) -> Tile:
+    """Of the tiles that fit the registers, the nearest to what is `wanted`, then the fastest."""
+    rows, vectors = rows if rows <= 96 else _MANY, vectors if vectors <= 48 else _MANY
+    return _best_tile(isa.registers, instruction, rows, vectors, reads, wanted)
+
+
+@lru_cache(4096)
+def _best_tile(
+    registers: int,
+    instruction: Instruction,
+    rows: int,
+    vectors: int,
+    reads: Reads,
+    wanted: tuple[float | None, float | None],
+) -> Tile:
+    # Besides the sums: the shorter side, the passing vector, and a product on its way to an add.
+    free = registers - reads.spare - (1 if instruction.accumulates else 2)
+
+    def merit(tile: Tile) -> tuple[float, float]:
+        off = sum(abs(size / asked - 1) for size, asked in zip(tile, wanted, strict=True) if asked)
+        return off, step_cycles(instruction, rows, vectors, tile, reads)
+
+    tiles = (
+        Tile(height, width)
+        for height in range(1, min(rows, _MAX_SIDE) + 1)
+        for width in range(1, min(vectors, _MAX_SIDE) + 1)
+        if height * width + min(height, width) <= free
+    )
+    return min(tiles, key=merit)
+
+
+def step_cycles(
+    instruction: Instruction, rows: int, vectors: int, tile: Tile, reads: Reads
+) -> float:
+    """For one step along K, over the whole result."""
+    cycles = 0.0
+    for height, strips in _pieces(rows, tile.rows):
+        for width, count in _pieces(vectors, tile.vectors):
+            arithmetic = height * width / instruction.rate + width * reads.decode
+            loads = (height + width * reads.loads) / _LOADS_A_CYCLE
+            # No bound is ever quite reached, and b comes from a farther cache than a does.
+            friction = 0.15 + 0.03 * height + 0.12 * width
+            cycles += strips * count * (max(arithmetic, loads, instruction.latency) + friction)
+    return cycles
+
+
+def _pieces(total: int, size: int) -> list[tuple[int, int]]:
+    whole, rest = divmod(total, size)
+    return [(size, whole), (rest, 1)] if rest else [(size, whole)]
