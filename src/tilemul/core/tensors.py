@@ -93,11 +93,17 @@ class _Torch(_DLPack):
     def read(self, x: Any, name: str, write: bool) -> Tensor:
         if not x.is_cpu:
             raise _not_on_host(x.device, name)
-        if x.requires_grad and sys.modules["torch"].is_grad_enabled():
+        torch = sys.modules["torch"]
+        if x.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{name} requires grad, and tilemul records none; "
                 "detach it, or call under torch.no_grad()"
             )
+        forward = torch.autograd.forward_ad
+        if forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None:
+            raise ValueError(f"{name} has a tangent, and tilemul carries none; detach it")
+        if torch._C._is_tracing():
+            raise TypeError(f"{name} is traced by torch.jit, which would record a constant")
         if x.is_neg():
             if write:
                 raise ValueError(f"{name} is a lazily negated view, and cannot be written")
@@ -106,7 +112,7 @@ class _Torch(_DLPack):
             form, address = (self, x.dtype, x.shape, x.stride()), x.data_ptr()
         except RuntimeError as error:
             raise TypeError(f"{name} is not a dense tensor in memory: {error}") from error
-        if not address and x.numel():
+        if address <= x.storage_offset() * x.itemsize and x.numel():  # its storage is at null
             raise TypeError(f"{name} is a {type(x).__name__} with no memory behind it")
         return form, address, x
 

@@ -35,6 +35,7 @@ class Isa(NamedTuple):
     instructions: tuple[Instruction, ...]  # the fastest first
     masked_from: int = 16  # the smallest element, in bytes, that has masked loads
     masked_stores: bool = False  # AVX2 has them too, but AMD's take dozens of cycles
+    register: str = "v"  # how LLVM's inline assembly asks for a vector register
 
     @property
     def converts_float16(self) -> bool:
@@ -79,6 +80,7 @@ ISAS = (
         features=(),
         vector=16,
         registers=32 if system.architecture() == "aarch64" else 16,
+        register={"x86_64": "v", "aarch64": "w"}.get(system.architecture(), ""),
         instructions=(
             *(row._replace(mnemonic="", accumulates=False) for row in (*_FMA, _WORD_PAIRS)),
             *_WIDE_INTEGERS,

@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple, Union
 
-from .. import system
-
 Operand = Union["Value", int, float]
 
 
@@ -172,15 +170,15 @@ class Value:
 
     def assembled(self, text: str, *others: "Value") -> "Value":
         """Assembly that changes this value, $0, in place; `others` are $2 and on."""
-        vector = "w" if system.architecture() == "aarch64" else "v"
-        kind, values = vector if self.type.lanes else "r", ", ".join(map(str, (self, *others)))
+        kind = self.function.module.register if self.type.lanes else "r"
+        values = ", ".join(map(str, (self, *others)))
         constraints = ",".join([f"={kind}", "0", *[kind] * len(others), "~{memory}"])
         call = f'call {self.type} asm sideeffect "{text}", "{constraints}"({values})'
         return self.function.emit(self.type, call)
 
     def pinned(self) -> "Value":
         """This value, in a register and opaque to LLVM, which moves no load across the place."""
-        return self.assembled("")
+        return self.assembled("") if self.function.module.register else self
 
     def any(self) -> "Value":
         return self.function.call(BIT, f"llvm.vector.reduce.or.{self.type.suffix}", self)
@@ -362,7 +360,8 @@ class Function:
 
 
 class Module:
-    def __init__(self) -> None:
+    def __init__(self, register: str = "") -> None:
+        self.register = register  # LLVM's letter for a vector register, if assembly may name one
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, str] = {}
 

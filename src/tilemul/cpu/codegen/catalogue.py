@@ -23,7 +23,7 @@ _GENERATORS: dict[type, Callable[[Module, Isa, Any], None]] = {
 
 
 def kernel_source(isa: Isa, spec: KernelSpec) -> str:
-    module = Module()
+    module = Module(isa.register)
     _GENERATORS[type(spec)](module, isa, spec)
     return str(module)
 

@@ -1,0 +1,67 @@
+"""The kernel cache on disk."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from reference import python
+
+from tilemul.jit import cache
+
+# Prints the product, and whether anything had to be generated.
+CALL = """
+    import sys, numpy as np, tilemul as tm
+    result = tm.matmul(np.ones((9, 9), "f"), np.ones((9, 9), "f"), bias=1.0)
+    print(result.sum(), "compiled" if "tilemul.jit.ir" in sys.modules else "cached")
+"""
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEMUL_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_eight_writers_then_a_warm_start(folder):
+    with ThreadPoolExecutor(8) as pool:
+        assert {output.split()[0] for output in pool.map(python, [CALL] * 8)} == {"810.0"}
+    assert {path.suffix for path in folder.iterdir()} == {".kernel"}
+    assert python(CALL) == "810.0 cached"
+    assert python(CALL, TILEMUL_ISA="generic").startswith("810.0")
+
+
+def test_damaged_entries_are_compiled_again(folder):
+    python(CALL)
+    first, second, *rest = sorted(folder.iterdir())
+    first.write_bytes(second.read_bytes())  # sound, but another kernel's
+    second.write_bytes(second.read_bytes()[:200])
+    for path in rest:
+        code = bytearray(path.read_bytes())
+        code[120] ^= 0xFF
+        path.write_bytes(code)
+    assert python(CALL) == "810.0 compiled"
+    assert python(CALL) == "810.0 cached"
+
+
+def test_a_cache_that_cannot_be_written(folder):
+    folder.write_text("a file where the folder should be")
+    assert python(CALL) == "810.0 compiled"
+
+
+def test_entries_are_separate_by_key(folder):
+    cache.keep("one CPU", b"code")
+    assert (cache.fetch("one CPU"), cache.fetch("another")) == (b"code", None)
+
+
+@posix
+def test_what_others_could_write_is_not_used(folder, monkeypatch):
+    cache.keep("key", b"code")
+    (entry,) = folder.iterdir()
+    for path, private in ((entry, 0o600), (folder, 0o700)):
+        path.chmod(private | 0o022)
+        assert cache.fetch("key") is None
+        path.chmod(private)
+    assert cache.fetch("key") == b"code"
+    monkeypatch.setattr(os, "geteuid", lambda: entry.stat().st_uid + 1)
+    assert cache.fetch("key") is None

@@ -1,0 +1,78 @@
+"""The real code of every x86 instruction set, whether or not this CPU could run it."""
+
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import MAIN_TYPES
+
+from tilemul import system
+from tilemul.core.dtypes import DTYPES
+from tilemul.core.epilogue import Tape
+from tilemul.core.tensors import NUMPY
+from tilemul.cpu import isa as isas
+from tilemul.cpu import kernels, plan, runtime
+from tilemul.ops.statement import Request, state
+
+x86 = pytest.mark.skipif(system.architecture() != "x86_64", reason="reads x86 assembly")
+each_avx = pytest.mark.parametrize("target", isas.ISAS[1:], ids=lambda isa: isa.name)
+
+
+def planned(target, m, k, n, dtype, orders="CC", threads=2, fused=False):
+    def form(rows, columns, order):
+        size = np.dtype(dtype).itemsize
+        strides = (columns * size, size) if order == "C" else (size, rows * size)
+        return NUMPY, np.dtype(dtype), (rows, columns), strides
+
+    tape = Tape.of(None, np.ones(1, dtype), None, "gelu", None) if fused else Tape()
+    inputs = tuple(tensor[0] for tensor in tape.inputs), tuple(tape.names)
+    operands = form(m, k, orders[0]), form(k, n, orders[1])
+    problem = state(Request(*operands, None, None, None, tape.program, *inputs)).problem
+    return plan.plan(target, problem, threads)
+
+
+@x86
+@each_avx
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint8"])
+def test_the_inner_loop_is_the_instruction_and_does_not_spill(target, dtype):
+    tile = planned(target, 1024, 1024, 1024, dtype).kernels["tile_00"]
+    assert tile.instruction == target.instruction_for(DTYPES[dtype])
+    assert tile.rows * tile.vectors >= 0.75 * target.registers
+    text = kernels.assembly(target, tile)
+    loops = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\tj\w+\t\1$", text, re.M | re.S)
+    inner = max((body for _, body in loops), key=len)
+    register = {32: "ymm", 64: "zmm"}[target.vector]
+    products = re.findall(rf"{tile.instruction.mnemonic}.*%{register}", inner)
+    assert len(products) == 4 * tile.rows * tile.vectors
+    assert not re.search(r"mm.*\(%rsp\)|\(%rsp\).*mm", inner)
+
+
+@x86
+@each_avx
+@pytest.mark.parametrize("dtype", MAIN_TYPES)
+def test_every_kernel_compiles_stands_alone_and_ends_clean(target, dtype):
+    shapes = [(50, 77, 333, "CC"), (50, 777, 333, "FF"), (1, 999, 2001, "CC"), (2, 999, 77, "CF")]
+    plans = [planned(target, m, k, n, dtype, orders, fused=True) for m, k, n, orders in shapes]
+    for spec in {spec for each in plans for spec in each.kernels.values()}:
+        text = kernels.assembly(target, spec)
+        assert not re.search(r"call\w*\t(?!mem(cpy|set))", text)
+        assert "vzeroupper" in text or not re.search(r"%[yz]mm([0-9]|1[0-5])\b", text)
+
+
+sizes = st.integers(0, 26).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
+
+
+@settings(max_examples=500)
+@given(
+    st.sampled_from(isas.ISAS),
+    st.tuples(sizes, sizes, sizes),
+    st.sampled_from([*MAIN_TYPES, "int16"]),
+    st.sampled_from(["CC", "CF", "FC", "FF"]),
+    st.booleans(),
+)
+def test_scratch_is_bounded_and_threads_never_change_the_order(target, shape, dtype, orders, fused):
+    plans = [planned(target, *shape, dtype, orders, threads, fused) for threads in (1, 2, 192)]
+    assert all(each.scratch <= runtime.SCRATCH_BYTES for each in plans)
+    assert len({(each.method, each.nest.block_k, each.nest.task_k) for each in plans}) == 1

@@ -1,0 +1,204 @@
+"""Threads, forks, signals and settings, each in a process of its own."""
+
+import os
+import platform
+import sys
+
+import pytest
+from reference import python
+
+from tilemul import system
+from tilemul.cpu import isa as isas
+from tilemul.jit import compiler
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
+SETUP = """
+        import os, signal, sys, threading, time, warnings, numpy as np, tilemul as tm
+        warnings.simplefilter("ignore", DeprecationWarning)
+        tm.set_num_threads(2)
+        def ones(*shape):
+            return np.broadcast_to(np.float32(1), shape)
+        def check(m=200, k=200, n=200, dtype="float32"):
+            assert (tm.matmul(np.ones((m, k), dtype), np.ones((k, n), dtype)) == k).all()
+"""
+
+
+@posix
+def test_a_child_computes_with_threads_after_any_fork(tmp_path):
+    code = """
+        import psutil
+        def busy():
+            for size in range(1, 10**9):  # new shapes, so some forks come during a compilation
+                check(size % 90 + 1, 300, size % 70 + 1, "float16"), check()
+        threading.Thread(target=busy, daemon=True).start()
+        for _ in range(8):
+            time.sleep(0.1)
+            if (pid := os.fork()) == 0:
+                signal.alarm(60)
+                check(), check(), check(9, 9, 9, "int8")
+                os._exit(psutil.Process().num_threads())
+            print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), end="")
+    """
+    assert python(SETUP + code, TILEMUL_CACHE_DIR=str(tmp_path)) == "2" * 8
+
+
+def test_many_callers_at_once_from_the_first_compilation(tmp_path):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        def caller(seed):
+            rng = np.random.default_rng(seed)
+            for _ in range(60):
+                m, k, n = rng.choice([4, 96, 200], 3)
+                a, b = (rng.integers(-9, 9, s).astype("float16") for s in ((m, k), (k, n)))
+                assert (tm.matmul(a, b, out_dtype="f") == a.astype("f") @ b.astype("f")).all()
+                tm.set_num_threads(int(rng.integers(1, 5)))
+            return True
+        print(sum(ThreadPoolExecutor(8).map(caller, range(8))))
+    """
+    assert python(SETUP + code, TILEMUL_CACHE_DIR=str(tmp_path), OPENBLAS_NUM_THREADS="1") == "8"
+
+
+@posix
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        "ones(2000, 10**7), ones(10**7, 2000)",
+        "ones(10**12), ones(10**12)",
+        "ones(10**5, 1, 10**7), ones(10**5, 10**7, 1)",
+    ],
+)
+def test_ctrl_c_ends_a_long_call(shapes):
+    """The signal comes from a Python thread, which can only run if the GIL was released."""
+    code = f"""
+        def interrupt():
+            global sent
+            while sys._current_frames()[threading.main_thread().ident].f_code.co_name != "run":
+                time.sleep(0.05)
+            time.sleep(0.2)
+            sent = time.monotonic()
+            os.kill(os.getpid(), signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=interrupt).start()
+        try:
+            tm.matmul({shapes})
+        except KeyboardInterrupt:
+            print(time.monotonic() - sent < 1)
+        check()
+    """
+    assert python(SETUP + code) == "True"
+
+
+@posix
+def test_a_signal_handler_may_multiply_during_a_call():
+    code = """
+        seen = []
+        signal.signal(signal.SIGALRM, lambda *_: seen.append(check(dtype="float16")))
+        a, b = ones(600, 300_000), ones(300_000, 600)
+        check(dtype="float16"), tm.matmul(a[:, :9000], b[:9000])
+        signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+        result = tm.matmul(a, b)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(bool(seen), (result == 300_000).all())
+    """
+    assert python(SETUP + code) == "True True"
+
+
+def test_exit_while_another_thread_is_in_a_call():
+    code = """
+        check()
+        operands = ones(2000, 10**7), ones(10**7, 2000)
+        threading.Thread(target=tm.matmul, args=operands, daemon=True).start()
+        time.sleep(1)
+        print("done")
+    """
+    assert python(SETUP + code, timeout=30) == "done"
+
+
+def test_idle_workers_sleep():
+    code = """
+        check(), time.sleep(0.2)
+        before = time.process_time()
+        time.sleep(0.5)
+        print(time.process_time() - before < 0.05)
+    """
+    assert python(SETUP + code, OPENBLAS_NUM_THREADS="1") == "True"
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="uses glibc's x86 constants"
+)
+def test_the_callers_float_mode_neither_counts_nor_changes():
+    code = """
+        import ctypes
+        libm, a = ctypes.CDLL("libm.so.6"), np.random.default_rng(0).random((300, 300), "f")
+        tiny = a * np.float32(1e-21)
+        expected = tm.matmul(a, a).tobytes(), tm.matmul(tiny, tiny).tobytes()
+        mode = (ctypes.c_uint32 * 8)()
+        libm.fegetenv(mode)
+        mode[7] = wanted = 0x1F80 | 0x4000 | 0x8040  # MXCSR: round up, flush to zero
+        libm.fesetenv(mode)
+        same = (tm.matmul(a, a).tobytes(), tm.matmul(tiny, tiny).tobytes()) == expected
+        libm.fegetenv(mode)
+        print(same, mode[7] & ~0x3F == wanted)
+    """
+    assert python(SETUP + code) == "True True"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"),
+    [("3", "5", 3), ("", "5,2", 5), ("", "many", system.usable_cores()), ("zero", "", "refused")],
+)
+def test_threads_from_the_environment(ours, theirs, expected):
+    code = """
+        import tilemul as tm
+        try:
+            print(tm.get_num_threads())
+        except ValueError as error:
+            print("refused" * ("TILEMUL_NUM_THREADS" in str(error)))
+    """
+    assert python(code, TILEMUL_NUM_THREADS=ours, OMP_NUM_THREADS=theirs) == str(expected)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "150000 100000"}, 2),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, 64),
+        (
+            {
+                "proc/self/cgroup": "5:memory:/x\n4:cpu,cpuacct:/docker/1",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "200000",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            2,
+        ),
+        ({}, 64),
+    ],
+)
+def test_a_containers_quota(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert system.usable_cores(tmp_path) == expected
+
+
+@pytest.mark.parametrize("cap", isas.ISAS, ids=lambda isa: isa.name)
+def test_the_environment_caps_the_instruction_set(cap):
+    code = """
+        from tilemul.cpu import isa
+        check(dtype="int8")
+        print(isa.host().name)
+    """
+    usable = [isa for isa in isas.ISAS if compiler.host_features().issuperset(isa.features)]
+    assert python(SETUP + code, TILEMUL_ISA=cap.name) == (cap if cap in usable else usable[-1]).name
+
+
+def test_only_usable_features_count():
+    everything = frozenset(isas.ISAS[-1].features)
+    assert isas.best(everything).name == isas.best(everything, "amx").name == "avx512_vnni"
+    assert isas.best(everything - {"avx512bw"}).name == "avx2"
+    assert isas.best(everything - {"fma"}, "avx2").name == "generic"
+    with pytest.raises(ValueError, match="TILEMUL_ISA is 'sse9'"):
+        isas.best(everything, "sse9")
