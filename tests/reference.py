@@ -60,7 +60,7 @@ def assert_product(actual, a, b, scale=1, bias=0, residual=0, activation=None):
 
 def _stepped(x):
     big = np.full([2 * size + 1 for size in x.shape], _poison(x.dtype), x.dtype)
-    view = big[tuple(slice(1, None, 2) for _ in x.shape) + (...,)]
+    view = big[(*[slice(1, None, 2)] * x.ndim, ...)]
     view[...] = x
     return view
 

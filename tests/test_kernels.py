@@ -10,7 +10,7 @@ from reference import MAIN_TYPES
 
 from tilemul import system
 from tilemul.core.dtypes import DTYPES
-from tilemul.core.epilogue import Tape
+from tilemul.core.epilogue import record
 from tilemul.core.tensors import NUMPY
 from tilemul.cpu import isa as isas
 from tilemul.cpu import kernels, plan, runtime
@@ -26,10 +26,10 @@ def planned(target, m, k, n, dtype, orders="CC", threads=2, fused=False):
         strides = (columns * size, size) if order == "C" else (size, rows * size)
         return NUMPY, np.dtype(dtype), (rows, columns), strides
 
-    tape = Tape.of(None, np.ones(1, dtype), None, "gelu", None) if fused else Tape()
-    inputs = tuple(tensor[0] for tensor in tape.inputs), tuple(tape.names)
+    bias, activation = (np.ones(1, dtype), "gelu") if fused else (None, None)
+    program, names, forms, _, _ = record(None, bias, None, activation, None)
     operands = form(m, k, orders[0]), form(k, n, orders[1])
-    problem = state(Request(*operands, None, None, None, tape.program, *inputs)).problem
+    problem = state(Request(*operands, None, None, None, program, forms, names)).problem
     return plan.plan(target, problem, threads)
 
 

@@ -77,6 +77,17 @@ def test_an_epilogue_closes_over_their_tensors(make):
     assert result.tolist() == [1.5, 5]
 
 
+@pytest.mark.parametrize("team", [1, 2, 5])
+@pytest.mark.parametrize("shape", [(200, 300, 200), (8, 9000, 8)])
+def test_the_same_bits_on_torchs_threads(team, shape):
+    (m, k, n), before = shape, torch.get_num_threads()
+    a, b = random((m, k)), random((k, n))
+    torch.set_num_threads(team)
+    result = tm.matmul(to_torch(a), to_torch(b))
+    torch.set_num_threads(before)
+    np.testing.assert_array_equal(result.numpy(), tm.matmul(a, b))
+
+
 def test_torchs_negation_bit():
     negated = torch.tensor([1 + 2j]).conj().imag
     assert tm.matmul(negated, torch.ones(1)) == -2
@@ -218,6 +229,7 @@ def test_beside_other_llvms_whichever_comes_first():
         first = tm.matmul(np.ones(3), np.ones(3))
         assert not {"torch", "jax", "ml_dtypes"} & set(sys.modules)
         import jax, torch
-        print(first, jax.jit(lambda x: x @ x)(np.ones(3)), tm.matmul(torch.ones(3), np.ones(3)).item())
+        second = jax.jit(lambda x: x @ x)(np.ones(3))
+        print(first, second, tm.matmul(torch.ones(3), np.ones(3)).item())
     """
     assert python(code) == "3.0 3.0 3.0"

@@ -77,7 +77,8 @@ def test_no_operand_is_copied_whole():
         big, thin = np.ones((8192, 8192), "float16"), np.ones((8192, 24), "float16")
         tm.matmul(thin.T, thin)
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        tm.matmul(big.T, thin), tm.matmul(thin.T, big), tm.matmul(thin, thin.T, out=big, residual=big)
+        tm.matmul(big.T, thin), tm.matmul(thin.T, big)
+        tm.matmul(thin, thin.T, out=big, residual=big)
         tm.matmul(big[:, :24], thin[:24], out=big[:, 24:48])
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before >> 10)
     """

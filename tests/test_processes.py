@@ -42,6 +42,27 @@ def test_a_child_computes_with_threads_after_any_fork(tmp_path):
     assert python(SETUP + code, TILEMUL_CACHE_DIR=str(tmp_path)) == "2" * 8
 
 
+@posix
+@pytest.mark.parametrize("first", ["import tilemul as tm; check()", "pass"])
+def test_pytorchs_threads_are_shared_but_never_after_a_fork(first):
+    code = f"""
+        import os, signal, numpy as np, torch
+        torch.set_num_threads(2)
+        x = torch.ones(300, 300)
+        (x @ x).exp()
+        def check():
+            assert (tm.matmul(x, x, bias=1.0).numpy() == 301).all()
+        {first}
+        if (pid := os.fork()) == 0:
+            signal.alarm(60)
+            import tilemul as tm
+            check()
+            os._exit(0)
+        print(os.waitpid(pid, 0)[1])
+    """
+    assert python(code, TILEMUL_NUM_THREADS="2") == "0"
+
+
 def test_many_callers_at_once_from_the_first_compilation(tmp_path):
     code = """
         from concurrent.futures import ThreadPoolExecutor

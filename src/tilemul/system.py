@@ -1,5 +1,6 @@
 """All that depends on the operating system. Each question has a portable answer."""
 
+import ctypes
 import math
 import os
 import platform
@@ -13,6 +14,7 @@ WINDOWS = sys.platform == "win32"
 # C functions that generated code calls: give up the core, and read C11's clock.
 YIELD_FUNCTION = "SwitchToThread" if WINDOWS else "sched_yield"
 CLOCK_FUNCTION = "_timespec64_get" if WINDOWS else "timespec_get"
+_FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
 
 
 class Caches(NamedTuple):
@@ -68,6 +70,22 @@ def at_fork(**handlers: Callable[[], object]) -> None:
     """`os.register_at_fork`, where there is a fork."""
     if sys.platform != "win32":
         os.register_at_fork(**handlers)
+
+
+def openmp_functions(user: str) -> tuple[int, ...] | None:
+    """Where the OpenMP runtime behind a shared library has its functions to run a team, to give
+    a thread's number, and to give a team's size. None if it has none, or they would hang: a team
+    does not survive a fork."""
+    if sys.platform != "linux":
+        return None
+    try:
+        flags = int(_read(Path("/proc/self/stat")).rpartition(")")[2].split()[6])
+        library = ctypes.CDLL(user)
+        functions = library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_max_threads
+    except (OSError, AttributeError, IndexError):
+        return None
+    addresses = tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
+    return None if flags & _FORKED_WITHOUT_EXEC else addresses
 
 
 def _read(path: Path) -> str:

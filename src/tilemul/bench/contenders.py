@@ -149,7 +149,7 @@ def _onnxruntime(case: Case, threads: int) -> Prepared:
     for name, x in given.items():
         binding.bind_cpu_input(name, x)
     binding.bind_ortvalue_output(last, onnxruntime.OrtValue.ortvalue_from_numpy(result))
-    return partial(session.run_with_iobinding, binding), lambda _, _kept=given: result  # type: ignore[misc]
+    return partial(session.run_with_iobinding, binding), lambda _, _kept=given: result
 
 
 def _openvino(case: Case, threads: int) -> Prepared:

@@ -1,5 +1,6 @@
 """Element types, whichever library names them."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ class DType(NamedTuple):
         if self == BFLOAT16:
             import ml_dtypes  # slow to import, and needed for this type alone
 
-            return np.dtype(ml_dtypes.bfloat16)
+            return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
         return np.dtype(self.name)
 
 
@@ -49,17 +50,19 @@ DTYPES = {
 
 def as_dtype(spelling: Any, argument: str) -> DType:
     """The type that a string, or a dtype object of NumPy, PyTorch or JAX, stands for."""
-    if type(spelling).__module__ == "torch":
-        name = str(spelling).removeprefix("torch.")
-    elif isinstance(spelling, str) and spelling in DTYPES:
-        name = spelling
-    else:
-        try:
-            name = np.dtype(spelling).name
-        except (TypeError, ValueError, SyntaxError):
-            name = str(spelling)
+    try:
+        name = _name_of(spelling)
+    except (TypeError, ValueError, SyntaxError):
+        name = str(spelling)
     if name not in DTYPES:
         raise TypeError(
             f"{argument}: the type {name!r} is not supported; use one of {', '.join(DTYPES)}"
         )
     return DTYPES[name]
+
+
+@lru_cache(256, typed=True)  # NumPy takes microseconds to name a dtype
+def _name_of(spelling: Any) -> str:
+    if type(spelling).__module__ == "torch":
+        return str(spelling).removeprefix("torch.")
+    return spelling if type(spelling) is str and spelling in DTYPES else np.dtype(spelling).name

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from .tensors import Tensor, layout_of, read_input
+from .dtypes import BOOL, as_dtype
+from .tensors import Form, Tensor, read_input
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 MAX_INPUTS = 64
@@ -41,37 +42,48 @@ class Program(NamedTuple):
     traced: bool = False  # whether the user gave a function, which makes the arithmetic float
 
 
+class Recording(NamedTuple):
+    """A program, and its inputs as `tensors.read` gives them."""
+
+    program: Program = Program()
+    names: tuple[str, ...] = ()
+    forms: tuple[Form, ...] = ()
+    data: tuple[Any, ...] = ()
+    owners: tuple[object, ...] = ()
+
+
+_NOTHING = Recording()
+
+
+def record(scale: Any, bias: Any, residual: Any, activation: Any, epilogue: Any) -> Recording:
+    if scale is bias is residual is activation is epilogue is None:
+        return _NOTHING
+    tape = Tape()
+    if scale is not None:
+        tape.combine("multiply", scale, "scale")
+    if bias is not None:
+        tape.combine("add", bias, "bias")
+    if residual is not None:
+        tape.combine("add", residual, "residual")
+    if activation is not None:
+        tape.activate(activation)
+    if epilogue is not None:
+        tape.trace(epilogue)
+    program = Program(tuple(tape.steps), epilogue is not None)
+    return Recording(program, tuple(tape.names), *zip(*tape.inputs, strict=True))
+
+
 class Tape:
-    """Records one call's program, and collects the inputs that it reads."""
+    """One call's steps so far, and the inputs that they read."""
 
     def __init__(self) -> None:
         self.steps: list[Step] = [("sums",)]
         self.inputs: list[Tensor] = []
         self.names: list[str] = []
-        self.traced = False
-
-    @classmethod
-    def of(cls, scale: Any, bias: Any, residual: Any, activation: Any, epilogue: Any) -> "Tape":
-        tape = cls()
-        if scale is not None:
-            tape.combine("multiply", scale, "scale")
-        if bias is not None:
-            tape.combine("add", bias, "bias")
-        if residual is not None:
-            tape.combine("add", residual, "residual")
-        if activation is not None:
-            tape.activate(activation)
-        if epilogue is not None:
-            tape.trace(epilogue)
-        return tape
-
-    @property
-    def program(self) -> Program:
-        return Program(tuple(self.steps), self.traced)
 
     def combine(self, operation: str, value: Any, name: str) -> None:
         """Continues with `operation(the result so far, value)`."""
-        self.record(operation, len(self.steps) - 1, self.add_input(value, name))
+        self.append(operation, len(self.steps) - 1, self.add_input(value, name))
 
     def activate(self, activation: Any) -> None:
         if not isinstance(activation, str):
@@ -81,18 +93,17 @@ class Tape:
             )
         if activation not in ACTIVATIONS:
             raise ValueError(f"activation is {activation!r}; use one of {', '.join(ACTIVATIONS)}")
-        self.record(activation, len(self.steps) - 1)
+        self.append(activation, len(self.steps) - 1)
 
     def trace(self, function: Callable[[Any], Any]) -> None:
         if not callable(function):
             raise TypeError(f"epilogue must be a function, not {type(function).__name__}")
-        self.traced = True
         result = function(Symbol(self, len(self.steps) - 1))
         if result is None:
             raise TypeError("epilogue must return a value, and returned None")
         step = self.symbol(result).step
         if step != len(self.steps) - 1:
-            self.record("positive", step)
+            self.append("positive", step)
 
     def symbol(self, value: Any) -> "Symbol":
         if isinstance(value, Symbol):
@@ -101,16 +112,17 @@ class Tape:
             return value
         name = "a value in epilogue"
         step = self.add_input(value, name)
-        return Symbol(self, step, layout_of(self.inputs[-1][0], name).dtype.kind == "b")
+        dtype = self.inputs[-1][0][1]
+        return Symbol(self, step, type(value) not in (float, int) and as_dtype(dtype, name) == BOOL)
 
     def add_input(self, value: Any, name: str) -> int:
         if len(self.inputs) == MAX_INPUTS:
             raise ValueError(f"epilogue uses more than {MAX_INPUTS} numbers and arrays")
         self.inputs.append(read_input(value, name))
         self.names.append(name)
-        return self.record("input", len(self.inputs) - 1)
+        return self.append("input", len(self.inputs) - 1)
 
-    def record(self, *step: Any) -> int:
+    def append(self, *step: Any) -> int:
         if len(self.steps) == MAX_STEPS:
             raise ValueError(f"epilogue has more than {MAX_STEPS} steps")
         self.steps.append(step)
@@ -140,7 +152,7 @@ class Symbol(NDArrayOperatorsMixin):
             return _clip(*values, **options)
         if function is np.where and len(values) == 3:
             condition, x, y = map(self.tape.symbol, values)
-            step = self.tape.record("where", condition.step, x.step, y.step)
+            step = self.tape.append("where", condition.step, x.step, y.step)
             return Symbol(self.tape, step, x.is_bool and y.is_bool)
         _refuse(f"numpy.{function.__name__}")
 
@@ -153,7 +165,7 @@ class Symbol(NDArrayOperatorsMixin):
         is_bool = operation in _COMPARISONS or operation in _LOGIC
         if not (is_bool or operation in _NUMERIC or operation == "whole_power"):
             _refuse(f"numpy.{operation}")
-        return Symbol(self.tape, self.tape.record(operation, *(s.step for s in symbols)), is_bool)
+        return Symbol(self.tape, self.tape.append(operation, *(s.step for s in symbols)), is_bool)
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         return _clip(self, min, max)

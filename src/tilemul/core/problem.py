@@ -8,6 +8,8 @@ from .epilogue import Program
 from .layout import Layout
 from .promotion import Arithmetic
 
+RESULT = 2  # its place among a problem's tensors
+
 
 class Matrices(NamedTuple):
     """One tensor of a problem, by its strides in bytes. A stride of 0 broadcasts."""
@@ -40,7 +42,7 @@ class Problem(NamedTuple):
     tile: tuple[int | None, int | None] = (None, None)  # the register tile asked for
 
     @property
-    def count(self) -> int:
+    def matrices(self) -> int:
         return math.prod(self.batch)
 
     def transposed(self) -> "Problem":

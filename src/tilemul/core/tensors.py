@@ -66,6 +66,10 @@ class Library:
     def mark_written(self, out: Any) -> None:
         """Tells the library that `out` is about to change."""
 
+    def openmp_user(self) -> str | None:
+        """The path of this library's compiled code, if that runs on OpenMP's threads."""
+        return None
+
 
 class _DLPack(Library):
     def read(self, x: Any, name: str, write: bool) -> Tensor:
@@ -139,6 +143,9 @@ class _Torch(_DLPack):
     def mark_written(self, out: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(out)
 
+    def openmp_user(self) -> str | None:
+        return str(sys.modules["torch"]._C.__file__)
+
 
 class _Jax(Library):
     def read(self, x: Any, name: str, write: bool) -> Tensor:
@@ -183,7 +190,7 @@ NUMPY, DLPACK, TORCH, JAX, SCALARS = Library(), _DLPack(), _Torch(), _Jax(), _Sc
 
 
 def read(x: Any, name: str, write: bool = False) -> Tensor:
-    return _library_of(type(x)).read(x, name, write)  # type: ignore[arg-type]
+    return _library_of(type(x)).read(x, name, write)
 
 
 def read_input(x: Any, name: str) -> Tensor:
@@ -202,7 +209,7 @@ def read_input(x: Any, name: str) -> Tensor:
 
 def detached(x: Any) -> Any:
     """`x` without its autograd history, if it has one."""
-    return x.detach() if _library_of(type(x)) is TORCH else x  # type: ignore[arg-type]
+    return x.detach() if _library_of(type(x)) is TORCH else x
 
 
 def layout_of(form: Form, name: str) -> Layout:
@@ -228,8 +235,7 @@ def device_of(tensor: Any) -> DLDevice:
     return DLDevice(int(device_type), int(device_id))
 
 
-@lru_cache(256)
-def _library_of(kind: type) -> Library:
+def _find_library(kind: type) -> Library:
     if issubclass(kind, np.ndarray):
         return NUMPY
     if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
@@ -237,6 +243,9 @@ def _library_of(kind: type) -> Library:
     if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
         return JAX if hasattr(kind, "devices") else NUMPY
     return DLPACK if hasattr(kind, "__dlpack__") else NUMPY
+
+
+_library_of: Callable[[type], Library] = lru_cache(256)(_find_library)
 
 
 def _holds_masked(x: Any) -> bool:

@@ -20,6 +20,7 @@ _TILE_CYCLES = 12  # to enter and leave a tile, besides its loads and stores
 _CALL_CYCLES = 55  # for the nest to call a kernel
 _NEAR = 4 * CACHE_LINE  # the prefetcher follows a stride up to here as if it were a stream
 _STREAMS = 8  # rows of b to read side by side: the ways of a cache, so they cannot collide
+_NARROW = 64  # a result with more rows and columns than this fills any vector well
 _DOT_BLOCK_BYTES = 16 << 10  # of a strip of a: half a level-1 cache
 
 
@@ -50,7 +51,9 @@ class Method(NamedTuple):
     @property
     def total_cycles(self) -> float:
         problem = self.problem
-        return problem.count * (self.cycles + problem.m * self.a.cycles + problem.n * self.b.cycles)
+        return problem.matrices * (
+            self.cycles + problem.m * self.a.cycles + problem.n * self.b.cycles
+        )
 
 
 def methods(isa: Isa, problem: Problem) -> Iterator[Method]:
@@ -61,7 +64,7 @@ def methods(isa: Isa, problem: Problem) -> Iterator[Method]:
             isa, (problem.transposed() if transposed else problem).simplified(), transposed
         )
         yield from ways.along_rows()
-        if free:
+        if free and min(ways.m, ways.n) <= _NARROW:
             yield ways.along_k()
 
 
@@ -229,4 +232,4 @@ class _Ways:
     def fetching(self, source: Source, lines: int) -> float:
         """A packer waits for what a tile would have fetched while it multiplied."""
         size = self.k * source.dtype.size
-        return size / BYTES_A_CYCLE * (size * lines * self.problem.count > self.caches.level2)
+        return size / BYTES_A_CYCLE * (size * lines * self.problem.matrices > self.caches.level2)

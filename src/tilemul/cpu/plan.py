@@ -25,6 +25,9 @@ from .specs import (
 from .tasks import Tasks, divide
 
 _UNLOCK_CYCLES = 10_000  # below this, releasing the GIL costs more than others gain
+# PyTorch's threads spin for milliseconds after each operation, so a short job runs on them. A long
+# one outlasts that, and must answer signals while it waits, which OpenMP's barrier would not.
+_TEAM_CYCLES = 200_000_000
 _MAX_FLOAT32_BLOCKS = 1024  # more than this many are added up in float64
 
 
@@ -43,17 +46,19 @@ def plan(isa: Isa, problem: Problem, threads: int) -> Plan:
     return _Layouts(isa, method, divide(method, threads)).plan()
 
 
-def load(plan: Plan) -> bytes:
-    """The record for `runtime.launch`, whose a and b are those of `plan.method.problem`."""
+def load(plan: Plan, openmp_user: str | None = None) -> bytes:
+    """The record for `runtime.launch`. It prefers the threads of the library `openmp_user`."""
     problem, tasks = plan.method.problem, plan.tasks
     nest = plan.nest._replace(
         **{name: kernels.address(plan.isa, spec) for name, spec in plan.kernels.items()}
     )
     runtime.start(tasks.threads)
+    shares = openmp_user and tasks.threads > 1 and tasks.cycles < _TEAM_CYCLES * tasks.threads
+    team = (runtime.openmp(openmp_user) if shares else None) or (0, 0, 0)
     work = Work(
         task=kernels.frame()["multiply"],
         after=kernels.frame()["gather_parts"] if nest.parts > 1 else 0,
-        tasks=ceil_div(problem.count, tasks.items)
+        tasks=ceil_div(problem.matrices, tasks.items)
         * nest.row_tasks
         * nest.column_tasks
         * nest.parts,
@@ -61,6 +66,9 @@ def load(plan: Plan) -> bytes:
         scratch=plan.scratch,
         unlock=tasks.cycles > _UNLOCK_CYCLES,
         exchange=plan.method.transposed,
+        team_run=team[0],
+        team_seat=team[1],
+        team_size=team[2],
     )
     strides = [stride for tensor in problem.tensors for stride in (tensor.row, tensor.column)]
     for axis in reversed(range(len(problem.batch))):
@@ -69,7 +77,7 @@ def load(plan: Plan) -> bytes:
 
 
 class _Layouts:
-    """Works out where a, b and the sums lie for the tile; each part fills its fields of the nest."""
+    """Where a, b and the sums lie for the tile. Each part fills its own fields of the nest."""
 
     def __init__(self, isa: Isa, method: Method, tasks: Tasks) -> None:
         self.isa, self.method, self.tasks, self.problem = isa, method, tasks, method.problem
@@ -91,7 +99,7 @@ class _Layouts:
             n=problem.n,
             tensors=len(problem.tensors),
             batch_axes=len(problem.batch),
-            batch_count=problem.count,
+            batch_count=problem.matrices,
             task_items=tasks.items,
             task_rows=tasks.rows,
             task_columns=tasks.columns,

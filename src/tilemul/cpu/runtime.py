@@ -6,6 +6,7 @@ import os
 import threading
 from array import array
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,8 @@ launch = signature = repeat = _not_started
 _threads: int | None = None
 _lock = threading.RLock()
 _pool = bytearray(8 * len(Pool._fields))
-_workers = 0
+_seats = 0
+_scratches: list[np.ndarray[Any, Any]] = []
 _mailboxes = aligned_empty((MAX_THREADS, MAILBOX_BYTES // 8), np.dtype(np.int64), MAILBOX_BYTES)
 _mailboxes.fill(0)
 
@@ -76,38 +78,40 @@ def _threads_from_environment() -> int:
 
 def start(threads: int) -> None:
     """Makes sure that the built-ins exist, and that `threads` threads can share a job."""
-    global launch, signature, repeat, _workers
+    global launch, signature, repeat, _seats
+    if threads <= _seats:
+        return
     frame = kernels.frame()
     with _lock:
         if launch is _not_started:
             table = _numpy_functions()
             known = id(shortcuts), id(None), id(float), id(np.ndarray)
             functions = table[_NEW_FROM_DESCR], table[_ARRAY_RETURN]
-            _pool[:] = words(Pool(0, _mailboxes.ctypes.data, _new_scratch(), *known, *functions))
+            _pool[:] = words(Pool(0, _mailboxes.ctypes.data, *known, *functions))
+            _immortal((shortcuts, _mailboxes, _scratches))
             signature, repeat, launch = (
                 _builtin(name, frame[name]) for name in ("signature", "repeat", "launch")
             )
-            _immortal((shortcuts, _mailboxes))
-        while _workers < threads - 1 and _spawn(frame["worker"], _workers):
-            _workers += 1
-            _pool[:8] = words([_workers])
+        for seat in range(_seats, threads):
+            mailbox = _new_mailbox(seat)
+            # Counted first: a mailbox without a worker is harmless, and one with two is not.
+            _seats = seat + 1
+            _pool[:8] = words([_seats])
+            if seat:  # a thread that the interpreter knows nothing of, so exit never waits for it
+                begin = _api("PyThread_start_new_thread", ctypes.c_long, *[ctypes.c_void_p] * 2)
+                begin(frame["worker"], mailbox)
 
 
-def _spawn(worker: int, index: int) -> bool:
-    """Starts a thread that the interpreter knows nothing of, so exit never waits for it."""
+openmp = cache(system.openmp_functions)
+
+
+def _new_mailbox(seat: int) -> int:
+    if seat == len(_scratches):  # the child of a fork has its parent's
+        _scratches.append(aligned_empty((SCRATCH_BYTES,), np.dtype(np.uint8), _HUGE_PAGE))
     lock = _api("PyThread_allocate_lock", ctypes.c_void_p)()
     _api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 1)
-    # A child of a fork reuses the scratch of the workers that it did not inherit.
-    scratch = Mailbox(*_mailboxes[index, : len(Mailbox._fields)]).scratch or _new_scratch()
-    _mailboxes[index, : len(Mailbox._fields)] = Mailbox(0, lock, scratch, index + 1)
-    begin = _api("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
-    return bool(begin(worker, _mailboxes[index].ctypes.data) != -1)
-
-
-def _new_scratch() -> int:
-    scratch = aligned_empty((SCRATCH_BYTES,), np.dtype(np.uint8), _HUGE_PAGE)
-    _immortal(scratch)
-    return scratch.ctypes.data
+    _mailboxes[seat, : len(Mailbox._fields)] = Mailbox(0, lock, _scratches[seat].ctypes.data, seat)
+    return int(_mailboxes[seat].ctypes.data)
 
 
 def _builtin(name: str, address: int) -> Any:
@@ -134,9 +138,10 @@ def _api(name: str, result: Any, *parameters: Any) -> Any:
 
 
 def _after_fork() -> None:
-    global _lock, _workers
-    _lock, _workers = threading.RLock(), 0
+    global _lock, _seats
+    _lock, _seats = threading.RLock(), 0
     _pool[:8] = words([0])
+    openmp.cache_clear()
     for forget in on_thread_change:  # so the next call plans again, and starts workers
         forget()
 

@@ -106,6 +106,10 @@ class Work(NamedTuple):
     scratch: int  # bytes for each thread
     unlock: int  # whether the job is long enough to be worth releasing the GIL
     exchange: int = 0  # whether the first two slots, a and b, are to change places
+    # OpenMP's functions, to run on the threads of the caller's own library; or 0.
+    team_run: int = 0
+    team_seat: int = 0
+    team_size: int = 0
 
 
 class Nest(NamedTuple):
@@ -189,9 +193,8 @@ class Packing(NamedTuple):
 class Pool(NamedTuple):
     """The process's shared state, and the addresses that native code needs of the interpreter."""
 
-    workers: int
-    mailboxes: int
-    scratch: int  # for the calling thread; 0 while one has it
+    seats: int
+    mailboxes: int  # one for each seat; seat 0 is the caller's, and has no worker
     shortcuts: int  # a dict
     none: int
     float_type: int
@@ -201,11 +204,11 @@ class Pool(NamedTuple):
 
 
 class Mailbox(NamedTuple):
-    """One worker's state, padded so that no two share a pair of cache lines."""
+    """One seat's state, padded so that no two share a pair of cache lines."""
 
     state: int
     lock: int  # which the worker sleeps on
-    scratch: int
+    scratch: int  # 0 while a thread has it
     seat: int
 
 

@@ -1,6 +1,7 @@
 """Cutting a method's work into tasks, and choosing how many threads take them."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from .. import system
@@ -29,7 +30,7 @@ class Tasks(NamedTuple):
 
 def divide(method: Method, most_threads: int) -> Tasks:
     problem = method.problem
-    m, k, n, count = problem.m, problem.k, problem.n, problem.count
+    m, k, n, count = problem.m, problem.k, problem.n, problem.matrices
     a, b, result = (tensor.dtype.size for tensor in problem.tensors[:3])
     traffic = count * (m * k * a + k * n * b + m * n * result) / BYTES_A_CYCLE
     cycles = max(method.total_cycles, traffic)
@@ -49,10 +50,15 @@ def divide(method: Method, most_threads: int) -> Tasks:
 
 
 def _part_of_k(method: Method, cycles: float) -> int:
-    """A small result over a long K is summed in parts, whose number follows from the shape alone."""
+    """A small result over a long K is summed in parts. The shape alone sets their number."""
     problem = method.problem
     m, k, n = problem.m, problem.k, problem.n
-    if problem.packing or problem.count > 1 or m * n > _MAX_SPLIT_RESULT or m > _most_rows(method):
+    if (
+        problem.packing
+        or problem.matrices > 1
+        or m * n > _MAX_SPLIT_RESULT
+        or m > _most_rows(method)
+    ):
         return k
     # Rows of b that stream from memory are best left whole; otherwise K must be the long side.
     streams = method.b.source.order == "lines" and not method.b.packed and m <= method.tile_rows
@@ -81,7 +87,7 @@ def _rectangle(method: Method, threads: int, slowdown: float) -> tuple[int, int]
 
     def cycles(size: tuple[int, int]) -> float:
         rows, columns = size
-        tasks = problem.count * ceil_div(m, rows) * ceil_div(n, columns)
+        tasks = problem.matrices * ceil_div(m, rows) * ceil_div(n, columns)
         spills = method.a.packed and rows > cached_rows
         each = rows * columns * element + rows * a_line * (1 + spills) + columns * b_line
         if columns < n:  # each row of the result, and of a b that lies in rows, is then in pieces
@@ -91,20 +97,22 @@ def _rectangle(method: Method, threads: int, slowdown: float) -> tuple[int, int]
         # Threads never run quite level, and the last task's end is waited for.
         return (ceil_div(tasks, threads) + 0.05 * (threads > 1)) * (each + _TASK_CYCLES)
 
-    def cuts(total: int, most: int, unit: int) -> set[int]:
-        fewest = ceil_div(total, most)
-        counts = {fewest}
-        if threads > 1:
-            level = round_up(fewest, threads)
-            counts |= {level, 2 * level, 4 * level, 8 * level}
-            counts |= {fewest << i for i in range(1, threads.bit_length())}
-        return {even_share(total, ceil_div(total, count), unit) for count in counts}
-
-    heights = cuts(m, _most_rows(method), method.tile_rows)
-    if method.a.packed:
-        heights |= cuts(m, max(cached_rows - method.tile_rows, 1), method.tile_rows)
+    heights = _cuts(m, _most_rows(method), method.tile_rows, threads)
+    if method.a.packed and m > cached_rows:
+        heights += _cuts(m, max(cached_rows - method.tile_rows, 1), method.tile_rows, threads)
     unit = math.lcm(method.tile_columns, method.b.source.width)
-    return min(
-        ((r, c) for r in sorted(heights) for c in sorted(cuts(n, _MAX_SUMS // max(r, 64), unit))),
-        key=cycles,
-    )
+    widest = (min(n, _MAX_SUMS // max(rows, 64)) for rows in heights)
+    pairs = zip(heights, widest, strict=True)
+    return min(((r, c) for r, most in pairs for c in _cuts(n, most, unit, threads)), key=cycles)
+
+
+@lru_cache(1024)
+def _cuts(total: int, most: int, unit: int, threads: int) -> tuple[int, ...]:
+    """Sizes of piece worth trying: the largest, and those that share out evenly."""
+    fewest = ceil_div(total, most)
+    counts = {fewest}
+    if threads > 1:
+        level = round_up(fewest, threads)
+        counts |= {level, 2 * level, 4 * level}
+        counts |= {fewest << i for i in range(1, threads.bit_length())}
+    return tuple(sorted({even_share(total, ceil_div(total, count), unit) for count in counts}))

@@ -286,6 +286,9 @@ class Function:
     def lane_numbers(self, lanes: int) -> Value:
         return Value(self, I32.vector(lanes), f"<{', '.join(f'i32 {i}' for i in range(lanes))}>")
 
+    def address_of(self, name: str) -> Value:
+        return Value(self, POINTER, f"@{name}")
+
     def reserve(self, type: Type, number: int = 1) -> Value:
         """Room on the stack, for the whole call."""
         pointer = Value(self, POINTER, f"%v{next(self._numbers)}")

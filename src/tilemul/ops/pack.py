@@ -56,8 +56,8 @@ class Packed:
                 raise ValueError(f"columns must have one axis, not {chosen.ndim}")
         bits, dtype = weights.unpack(self._kind, self._storage, chosen), self._kind.source.dtype
         if self.format == "bfloat16":
-            return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
-        values = bits.view(dtype.to_numpy())
+            return (bits.astype(np.uint32) << 16).view(np.float32)
+        values: np.ndarray[Any, Any] = bits.view(dtype.to_numpy())
         return values.astype(np.float32) if self.format else values
 
     def __reduce__(self) -> tuple[Any, ...]:

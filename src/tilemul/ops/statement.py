@@ -59,6 +59,7 @@ def state(request: Request) -> Statement:
         placed = shape.restored(result)
     else:
         raise ValueError(f"out has shape {result.shape}, and the result has {shape.visible}")
+    placed = placed.broadcast_to(shape.full) or placed  # no stride on an axis of size 1
     if out and placed.repeats_elements():
         raise ValueError("out would have an element written twice: its strides overlap")
     if math.prod(size or 1 for size in shape.full) * types.result.size > _MAX_BYTES:

@@ -3,6 +3,7 @@
 Each is `f(pool, arguments, count)`, where `pool` is a bytearray that holds the `Pool` record.
 """
 
+from ...core.problem import RESULT
 from ...jit.ir import F64, I32, I64, POINTER, Function, Module, Value, Variable
 from ..specs import SHORTCUT_TENSORS, Pool
 from .records import STOPPED, Record
@@ -10,7 +11,6 @@ from .records import STOPPED, Record
 _MAX_SLOTS = 128
 _MAX_AXES = 8  # of an array that takes the shortcut
 _MAX_OPTIONS = 16
-_RESULT = 2
 
 # Offsets in a PyObject and in NumPy's PyArrayObject, which are part of their ABIs.
 _HEAD = object.__basicsize__
@@ -120,8 +120,8 @@ def _generate_signature(module: Module) -> None:
 def _generate_repeat(module: Module) -> None:
     """`repeat(a, b, out, ...)` does a whole call whose signature is known, or gives None.
 
-    A shortcut is (record, dtype, facts, ...). The facts are each tensor's extent, then the
-    result's number of axes and its shape.
+    A shortcut is (record, dtype, facts, ...). The facts are each tensor's extent and whether it may
+    be the result's very memory; then the result's number of axes, and its shape.
     """
     builtin = _Builtin(module, "repeat")
     function, pool, none = builtin.function, builtin.pool, builtin.pool.pointer("none")
@@ -137,7 +137,7 @@ def _generate_repeat(module: Module) -> None:
 
     def new_result() -> Value:
         function.call(None, "Py_IncRef", dtype)
-        ndim, null = facts + 16 * SHORTCUT_TENSORS, builtin.null
+        ndim, null = facts + 24 * SHORTCUT_TENSORS, builtin.null
         described = pool.pointer("array_type"), dtype, ndim.load(I32), ndim + 8
         defaults = null, null, function.constant(0, I32), null
         return function.call(POINTER, pool.new_array, *described, *defaults)
@@ -146,23 +146,25 @@ def _generate_repeat(module: Module) -> None:
         function.call(None, "Py_IncRef", out)
         return out
 
-    out = builtin.argument(_RESULT)
+    out = builtin.argument(RESULT)
     result = function.choose(builtin.is_none(out), new_result, given_result)
     builtin.give_if(result.equals(0), builtin.null, shortcut)
 
     def extent(index: Value | int, slot: Value) -> tuple[Value, Value]:
-        return slot + (facts + index * 16).load(), slot + (facts + index * 16 + 8).load()
+        return slot + (facts + index * 24).load(), slot + (facts + index * 24 + 8).load()
 
-    first, end = extent(_RESULT, (result + _DATA).load())
+    target = (result + _DATA).load()
+    first, end = extent(RESULT, target)
     slots, used = function.reserve(I64, SHORTCUT_TENSORS), Variable(function.constant(0))
     with function.loop(0, SHORTCUT_TENSORS) as i:
-        item = i.equals(_RESULT).select(result, builtin.argument(i))
+        item = i.equals(RESULT).select(result, builtin.argument(i))
         with function.when(~builtin.is_none(item)):
             slot = builtin.slot_for(item)
             (slots + used.value).store(slot)
             used.value += 8
             low, high = extent(i, slot)
-            overlaps = i.differs(_RESULT) & (low < end) & (first < high) & (low < high)
+            allowed = (facts + i * 24 + 16).load().differs(0) & slot.equals(target)
+            overlaps = (low < end) & (first < high) & (low < high) & ~allowed
             builtin.give_if(overlaps, none, shortcut, result)
 
     builtin.give_if(builtin.run(record, slots) >= STOPPED, builtin.null, shortcut, result)

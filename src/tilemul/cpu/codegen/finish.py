@@ -11,6 +11,7 @@ from collections.abc import Callable
 from ...core.dtypes import DType
 from ...core.epilogue import Program
 from ...core.functions import DERIVED
+from ...core.problem import RESULT
 from ...jit.ir import BIT, I64, POINTER, Function, Module, Type, Value, Variable
 from ..isa import Isa
 from ..specs import Access, FinishSpec, Nest
@@ -18,8 +19,6 @@ from .convert import convert
 from .elementary import Elementary
 from .memory import element_of, first_lanes, gather, in_order, load, scatter, store
 from .records import Record
-
-_RESULT = 2  # its place among a problem's tensors
 
 _ON_NUMBERS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
@@ -58,7 +57,7 @@ def generate_finish(module: Module, isa: Isa, spec: FinishSpec) -> None:
     nest, types = Record(Nest, record), spec.types
     result, *inputs = (
         _Strided(isa, access, (bases + 8 * i), nest.end + 16 * i, first_column)
-        for i, access in enumerate(spec.tensors, _RESULT)
+        for i, access in enumerate(spec.tensors, RESULT)
     )
     parts, part_stride = nest.parts, nest.sums_part
     overflowed = Variable(function.constant(0, BIT))

@@ -12,6 +12,7 @@ class Job(NamedTuple):
     """One run of a record, on the caller's stack."""
 
     record: int
+    mailboxes: int
     slots: int  # for each tensor its address, or a scalar's value
     shared: int  # the caller's scratch, where the parts of a split sum meet
     should_stop: int  # i64 should_stop(job, caller)
@@ -33,6 +34,11 @@ class Record:
 
     def at(self, name: str) -> Value:
         return self.address + 8 * self._fields.index(name)
+
+    def fill(self, **values: Value) -> None:
+        """Stores these words, and 0 in the rest."""
+        for name in self._fields:
+            self.at(name).store(values.get(name, 0))
 
     def pointer(self, name: str) -> Value:
         return self.at(name).load(POINTER)

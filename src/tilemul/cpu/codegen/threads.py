@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ... import system
-from ...jit.ir import I32, I64, POINTER, Function, Module, Value, Variable
+from ...jit.ir import BIT, I32, I64, POINTER, Function, Module, Value, Variable
 from ..specs import CACHE_LINE, MAILBOX_BYTES, Mailbox, Pool, Work
 from .records import STOPPED, Job, Record
 
@@ -23,6 +23,7 @@ _SHARES = 32  # a thread starts on its own share of the tasks, so its data stays
 def generate_threads(module: Module) -> None:
     _generate_should_stop(module)
     _generate_work(module)
+    _generate_help(module)
     _generate_worker(module)
     _generate_run(module)
 
@@ -111,7 +112,7 @@ def _generate_worker(module: Module) -> None:
     with function.repeat():
         job = state.acquire()
         with function.when(job.differs(_IDLE)), function.when(state.replace(job, job + 1)):
-            function.call(None, "work", job.to(POINTER), mailbox.seat, mailbox.pointer("scratch"))
+            function.call(None, "help", job.to(POINTER), mailbox.seat)
             state.release(_IDLE)
             turn.value, since.value = function.constant(0), _microseconds(function)
         turn.value += 1
@@ -123,70 +124,108 @@ def _generate_worker(module: Module) -> None:
                 since.value = _microseconds(function)
 
 
+class _Scratch:
+    """A seat's own scratch, unless another thread has it: then new memory, or null."""
+
+    def __init__(self, mailbox: Record, size: Value) -> None:
+        function, self.place = size.function, mailbox.at("scratch")
+        self.kept = self.place.update("xchg", 0)
+        self.memory = function.choose(
+            self.kept.equals(0),
+            lambda: function.call(POINTER, "PyMem_RawMalloc", size + CACHE_LINE).to(I64),
+            lambda: self.kept,
+        )
+        self.address = ((self.memory + (CACHE_LINE - 1)) & -CACHE_LINE).to(POINTER)
+
+    def give_back(self) -> None:
+        function = self.kept.function
+        with function.when(self.kept.differs(0)):
+            self.place.release(self.kept)
+        with function.when(self.kept.equals(0)):
+            function.call(None, "PyMem_RawFree", self.memory.to(POINTER))
+
+
+def _generate_help(module: Module) -> None:
+    """`help(job, seat)` is a helper's part in a job, on a worker or on a thread of OpenMP's."""
+    function = Function(module, "help", None, POINTER, I64)
+    job, seat = Record(Job, function.arguments[0]), function.arguments[1]
+    scratch = _Scratch(_mailbox(job, seat), Record(Work, job.pointer("record")).scratch)
+    with function.when(scratch.memory.differs(0)):
+        function.call(None, "work", job.address, seat, scratch.address)
+        scratch.give_back()
+
+    function = Function(module, "team_member", None, POINTER)
+    job = Record(Job, function.arguments[0])
+    work = Record(Work, job.pointer("record"))
+    seat = function.call(I32, work.team_seat).to(I64)
+    with function.when(seat.equals(0)):
+        function.call(None, "work", job.address, 0, job.pointer("shared"))
+    with function.when((seat > 0) & (seat < work.threads)):
+        function.call(None, "help", job.address, seat)
+
+
 def _generate_run(module: Module) -> None:
     """`run(pool, record, slots)`, with the GIL held. Gives a status; STOPPED has raised."""
     function = Function(module, "run", I64, POINTER, POINTER, POINTER)
     pool, work = Record(Pool, function.arguments[0]), Record(Work, function.arguments[1])
-
     slots = function.arguments[2]
     with function.when(work.exchange.differs(0)):
         slots.store(slots.load(I64.vector(2)).shuffle((1, 0)))
-
-    # One caller at a time has the pool's scratch; any other allocates its own.
-    kept = pool.at("scratch").update("xchg", 0)
-    own = function.choose(
-        kept.equals(0),
-        lambda: function.call(POINTER, "PyMem_RawMalloc", work.scratch + CACHE_LINE).to(I64),
-        lambda: kept,
-    )
-    with function.when(own.equals(0), rarely=True):
+    scratch = _Scratch(_mailbox(pool, 0), work.scratch)
+    with function.when(scratch.memory.equals(0), rarely=True):
         function.call(POINTER, "PyErr_NoMemory")
         function.give(STOPPED)
-    scratch = ((own + (CACHE_LINE - 1)) & -CACHE_LINE).to(POINTER)
 
     job = Record(Job, function.reserve(I64, len(Job._fields)))
     counters = function.reserve(I64, (_SHARES + 2) * CACHE_LINE // 8) + CACHE_LINE
-    should_stop = Value(function, POINTER, "@should_stop")
-    for name, value in zip(
-        Job._fields,
-        (work.address, slots, scratch, should_stop, counters, 0, 0, 0),
-        strict=True,
-    ):
-        job.at(name).store(value)
+    job.fill(
+        record=work.address,
+        mailboxes=pool.mailboxes,
+        slots=slots,
+        shared=scratch.address,
+        should_stop=function.address_of("should_stop"),
+        counters=counters,
+    )
     shares, first = work.threads.at_most(_SHARES), Variable(function.constant(0))
     with function.loop(0, shares) as share:
         (counters + share * CACHE_LINE).store(first.value)
         first.value = (share + 1) * work.tasks // shares
         (counters + share * CACHE_LINE + 8).store(first.value)
 
-    asked = _offer(pool, job, work.threads - 1)
+    on_team = function.choose(
+        work.team_run.differs(0),
+        lambda: function.call(I32, work.team_size).to(I64) >= work.threads,
+        lambda: function.constant(0, BIT),
+    )
+    asked = _offer(pool, job, on_team.select(0, work.threads - 1))
     with function.when(work.unlock.differs(0)):
         job.at("polled").store(_microseconds(function))
         job.at("thread_state").store(function.call(POINTER, "PyEval_SaveThread"))
-    function.call(None, "work", job.address, 0, scratch)
+    with function.when(on_team):  # the whole team: for another size, OpenMP would end threads
+        default = function.constant(0, I32)
+        member = function.address_of("team_member")
+        function.call(None, work.team_run, member, job.address, default, default)
+    with function.when(~on_team):
+        function.call(None, "work", job.address, 0, scratch.address)
     _collect(pool, job, asked)
     with function.when(work.after.differs(0) & job.status.equals(0)), _default_rounding(function):
         function.call(None, work.after, job.address)
     with function.when(work.unlock.differs(0)):
         function.call(None, "PyEval_RestoreThread", job.pointer("thread_state"))
-
-    with function.when(kept.differs(0)):
-        pool.at("scratch").release(kept)
-    with function.when(kept.equals(0)):
-        function.call(None, "PyMem_RawFree", own.to(POINTER))
+    scratch.give_back()
     function.give(job.status)
 
 
-def _mailbox(pool: Record, index: Value) -> Record:
-    return Record(Mailbox, pool.pointer("mailboxes") + index * MAILBOX_BYTES)
+def _mailbox(holder: Record, seat: Value | int) -> Record:
+    return Record(Mailbox, holder.pointer("mailboxes") + seat * MAILBOX_BYTES)
 
 
 def _offer(pool: Record, job: Record, helpers: Value) -> Value:
-    """Offers the job to so many free workers. Gives how many mailboxes it looked at."""
+    """Offers the job to so many free workers. Gives the seat after the last that it tried."""
     function, offer = helpers.function, job.address.to(I64)
-    wanted, asked = Variable(helpers), Variable(helpers.like(0))
+    wanted, asked = Variable(helpers), Variable(helpers.like(1))
     with function.repeat() as leave_if:
-        leave_if(wanted.value.equals(0) | (asked.value >= pool.workers))
+        leave_if(wanted.value.equals(0) | (asked.value >= pool.seats))
         mailbox = _mailbox(pool, asked.value)
         asked.value += 1
         with function.when(mailbox.at("state").replace(_IDLE, offer)):
@@ -203,7 +242,7 @@ def _offer(pool: Record, job: Record, helpers: Value) -> Value:
 def _collect(pool: Record, job: Record, asked: Value) -> None:
     """Returns once no worker has the job, or can come to have it."""
     function, offer = asked.function, job.address.to(I64)
-    with function.loop(0, asked) as index:
+    with function.loop(1, asked) as index:
         state, turn = _mailbox(pool, index).at("state"), Variable(index.like(0))
         with function.when(state.acquire().equals(offer)):
             state.replace(offer, _IDLE)
