@@ -175,8 +175,11 @@ class _Jax(Library):
         return allocate
 
     def deliver(self, result: Any, like: Any) -> Any:
-        device = min(like.devices(), key=lambda device: device.id) if like.committed else None
-        return sys.modules["jax"].device_put(result, device, may_alias=True)
+        jax, sharding = sys.modules["jax"], like.sharding
+        if type(sharding) is not jax.sharding.SingleDeviceSharding:
+            sharding = jax.sharding.SingleDeviceSharding(min(like.devices(), key=lambda x: x.id))
+        # Like device_put, this adopts the memory, but in under half the time.
+        return jax.make_array_from_callback(result.shape, sharding, lambda _: result)
 
 
 class _Scalars(Library):
@@ -217,7 +220,7 @@ def layout_of(form: Form, name: str) -> Layout:
 
 
 def address_of(data: Any) -> int:
-    return data if type(data) is int else data.ctypes.data  # type: ignore[no-any-return]
+    return data if type(data) is int else data.ctypes.data
 
 
 def aligned_empty(
