@@ -18,7 +18,7 @@ import tilemul as tm
         ({"a": np.ones((2, 3), complex)}, TypeError, "^a: the type 'complex128'"),
         ({"a": np.ones((2, 3), "m8[s]")}, TypeError, "^a: the type"),
         ({"a": np.ma.ones((2, 3))}, TypeError, "^a is a masked array"),
-        ({"a": [np.ma.ones(3)] * 2}, TypeError, "^a is a masked array"),
+        ({"a": [[np.ma.ones(3)] * 2]}, TypeError, "^a is a masked array"),
         ({"bias": np.ma.ones(2)}, TypeError, "^bias is a masked array"),
         ({"bias": np.ones(3)}, ValueError, "^bias has shape"),
         ({"scale": np.ones((5, 2, 2))}, ValueError, "^scale has shape"),

@@ -102,6 +102,16 @@ def test_power_of_special_values():
         np.testing.assert_allclose(applied(x, epilogue=lambda y: y**p), x**p, rtol=1e-14)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exact_powers_are_exact(dtype):
+    x = np.arange(1, 100, dtype=dtype)
+    np.testing.assert_array_equal(applied(x, epilogue=lambda y: y**3.0), x * x * x)
+    np.testing.assert_array_equal(applied(x * x, epilogue=lambda y: y ** np.float32(0.5)), x)
+    near_one = np.array([1.0001], dtype)
+    result = applied(near_one, epilogue=lambda y: y**100_000)
+    np.testing.assert_allclose(result, wide(near_one) ** 100_000, rtol=20 * np.finfo(dtype).eps)
+
+
 def test_closed_over_values_count_and_compile_nothing():
     a, b, gate = random((3, 4)), random((4, 5)), np.ones(5, "f")
     compiled = set()
@@ -136,6 +146,8 @@ def endless(y):
         (lambda y: max(y, 0), TypeError, "branch"),
         (lambda y: math.exp(y), TypeError, "as an array or a number"),
         (lambda y: y[0], TypeError, "as an array or a number"),
+        (lambda y: y.sum(), TypeError, "attribute 'sum'"),
+        (lambda y: np.clip(y, 0, 1, out=y), TypeError, "numpy.clip"),
         (np.sin, TypeError, "numpy.sin"),
         (np.sum, TypeError, "numpy.sum"),
         (np.add.reduce, TypeError, "numpy.add"),

@@ -95,6 +95,18 @@ def test_other_integers_are_exact_or_wrap_as_in_numpy(a_type, b_type, result_typ
         np.testing.assert_array_equal(tm.matmul(a, weights), expected, strict=True)
 
 
+def test_steps_on_wide_integers_lose_nothing_of_an_input():
+    unsigned, signed = np.ones(2, np.uint32), np.ones(2, np.int32)
+    assert tm.matmul(unsigned, unsigned, bias=-5, out_dtype="float64") == -3
+    assert tm.matmul(unsigned, unsigned, bias=-5, activation="relu") == 0
+    assert tm.matmul(signed, signed, bias=np.array(2**40), out_dtype="float64") == 2**40 + 2
+    assert tm.matmul(signed, signed, bias=2**31 - 1) == -(2**31) + 1  # as in NumPy
+    most = np.full(1, 2**64 - 1, np.uint64)
+    for a, steps in ((signed, {"scale": 2**32}), (most, {"scale": most[0], "bias": -2})):
+        with pytest.raises(OverflowError):
+            tm.matmul(a, np.ones_like(a), **steps)
+
+
 def test_bools_count_as_one_whatever_their_byte():
     odd = np.array([[2, 0, 255]], np.uint8).view(bool)
     assert tm.matmul(odd, odd.T, out_dtype="int32") == 2

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from reference import MAIN_TYPES
 
@@ -65,6 +65,7 @@ sizes = st.integers(0, 26).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits 
 
 
 @settings(max_examples=500)
+@example(isas.ISAS[-1], (1, 40_000, 32_000), "uint8", "CC", False)
 @given(
     st.sampled_from(isas.ISAS),
     st.tuples(sizes, sizes, sizes),

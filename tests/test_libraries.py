@@ -110,14 +110,18 @@ def test_a_gradient_is_never_cut_silently():
 @pytest.mark.filterwarnings("ignore")
 def test_nor_is_a_tangent_or_a_trace():
     from torch.autograd import forward_ad
+    from torch.fx.experimental.proxy_tensor import make_fx
 
     x = torch.ones(2, 2)
     with forward_ad.dual_level(), pytest.raises(ValueError, match="a has a tangent"):
         tm.matmul(forward_ad.make_dual(x, x), x)
-    with pytest.raises(TypeError, match=r"a is traced by torch\.jit"):
+    with pytest.raises(TypeError, match="a is traced by PyTorch"):
         torch.jit.trace(lambda x: tm.matmul(x, x), x)
     with pytest.raises(TypeError, match="a is not a dense tensor"):
         torch.vmap(lambda row: tm.matmul(row, x))(x)
+    for transform in (torch.func.functionalize, torch.func.grad, make_fx):
+        with pytest.raises(TypeError, match="a is traced by PyTorch"):
+            transform(lambda y: (y + tm.matmul(x, x)).sum())(x.clone())
 
 
 @pytest.mark.filterwarnings("ignore")

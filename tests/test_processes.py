@@ -4,12 +4,18 @@ import os
 import platform
 import sys
 
+import numpy as np
 import pytest
 from reference import python
 
+import tilemul as tm
 from tilemul import system
+from tilemul.core.epilogue import Program
+from tilemul.core.tensors import read
 from tilemul.cpu import isa as isas
+from tilemul.cpu import runtime
 from tilemul.jit import compiler
+from tilemul.ops.call import planned
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
 SETUP = """
@@ -124,11 +130,45 @@ def test_a_signal_handler_may_multiply_during_a_call():
     assert python(SETUP + code) == "True True"
 
 
+@posix
+def test_a_child_forked_by_a_handler_abandons_the_call_that_it_interrupted():
+    code = """
+        def fork(*_):
+            if pid := os.fork():
+                print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+                sys.exit()
+        signal.signal(signal.SIGALRM, fork)
+        a, b = ones(2000, 10**7), ones(10**7, 2000)
+        tm.matmul(a[:, :1024], b[:1024])
+        signal.alarm(2)
+        try:
+            tm.matmul(a, b)
+        except InterruptedError:
+            check()
+            os._exit(7)
+    """
+    assert python(SETUP + code) == "7"
+
+
+def test_a_plan_made_during_a_call_does_not_outlive_a_new_thread_count():
+    a = np.ones((300, 300), "f")
+    call = planned(2, read(a, "a")[0], read(a, "b")[0], None, None, None, Program(), (), ())
+    tm.set_num_threads(1)
+    call.offer_shortcut(a, a, *[None] * 8)
+    assert not runtime.shortcuts
+
+
 def test_exit_while_another_thread_is_in_a_call():
     code = """
         check()
         operands = ones(2000, 10**7), ones(10**7, 2000)
-        threading.Thread(target=tm.matmul, args=operands, daemon=True).start()
+        threading.stack_size(64 << 20)  # so that an ended thread's stack is unmapped at once
+        for _ in range(2):
+            threading.Thread(target=tm.matmul, args=operands, daemon=True).start()
+        class SlowExit:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.6)
+        last = SlowExit()
         time.sleep(1)
         print("done")
     """

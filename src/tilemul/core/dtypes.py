@@ -37,7 +37,6 @@ INT8, INT16, INT32, INT64 = (DType(f"int{8 * n}", "i", n) for n in (1, 2, 4, 8))
 UINT8, UINT16, UINT32, UINT64 = (DType(f"uint{8 * n}", "u", n) for n in (1, 2, 4, 8))
 BFLOAT16 = DType("bfloat16", "f", 2)
 BOOL = DType("bool", "b", 1)
-INT128 = DType("int128", "i", 16)  # for exact epilogues only; no tensor has it
 
 DTYPES = {
     dtype.name: dtype

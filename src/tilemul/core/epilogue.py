@@ -148,7 +148,7 @@ class Symbol(NDArrayOperatorsMixin):
         return target
 
     def __array_function__(self, function: Any, types: Any, values: Any, options: Any) -> Any:
-        if function is np.clip:
+        if function is np.clip and "out" not in options and len(values) <= 3:
             return _clip(*values, **options)
         if function is np.where and len(values) == 3:
             condition, x, y = map(self.tape.symbol, values)
@@ -157,18 +157,21 @@ class Symbol(NDArrayOperatorsMixin):
         _refuse(f"numpy.{function.__name__}")
 
     def _apply(self, operation: str, *values: Any) -> "Symbol":
-        if operation == "power" and isinstance(values[1], int | np.integer):
-            operation, values = "whole_power", (values[0], int(values[1]))
+        if operation == "power" and isinstance(values[1], np.integer | np.floating):
+            values = (values[0], float(values[1]))  # a kernel has exact ways for a plain number
         symbols = [self.tape.symbol(value) for value in values]
         if all(symbol.is_bool for symbol in symbols):
             operation = _ON_BOOLS.get(operation, operation)
         is_bool = operation in _COMPARISONS or operation in _LOGIC
-        if not (is_bool or operation in _NUMERIC or operation == "whole_power"):
+        if not (is_bool or operation in _NUMERIC):
             _refuse(f"numpy.{operation}")
         return Symbol(self.tape, self.tape.append(operation, *(s.step for s in symbols)), is_bool)
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         return _clip(self, min, max)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        _refuse(f"the attribute {name!r}")
 
     def __bool__(self) -> NoReturn:
         raise TypeError("epilogue cannot branch on the result's value; use numpy.where")
@@ -196,8 +199,12 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     return a
 
 
+class _UntraceableError(TypeError, AttributeError):
+    """Also an AttributeError, so that other libraries can probe a symbol with hasattr."""
+
+
 def _refuse(what: str) -> NoReturn:
-    raise TypeError(
+    raise _UntraceableError(
         f"epilogue cannot use {what}; it may use arithmetic, comparisons and NumPy's "
         "exp, log, sqrt, tanh, abs, minimum, maximum, clip and where"
     )

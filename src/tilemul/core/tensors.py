@@ -37,12 +37,13 @@ class Library:
     def _as_array(self, x: Any, name: str, write: bool) -> Any:
         if write and not isinstance(x, np.ndarray):
             raise TypeError(f"{name} must be a writable tensor, not {type(x).__name__}")
-        if "numpy.ma" in sys.modules and _holds_masked(x):
-            raise TypeError(f"{name} is a masked array, whose mask would be lost; use .filled()")
         try:
-            return np.asarray(x)
+            array = np.asarray(x)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{name} cannot be read as a tensor: {error}") from error
+        if "numpy.ma" in sys.modules and _holds_masked(x, array.ndim):
+            raise TypeError(f"{name} is a masked array, whose mask would be lost; use .filled()")
+        return array
 
     def layout(self, form: Form, name: str) -> Layout:
         _, dtype, shape, strides = form
@@ -106,8 +107,8 @@ class _Torch(_DLPack):
         forward = torch.autograd.forward_ad
         if forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None:
             raise ValueError(f"{name} has a tangent, and tilemul carries none; detach it")
-        if torch._C._is_tracing():
-            raise TypeError(f"{name} is traced by torch.jit, which would record a constant")
+        if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+            raise TypeError(f"{name} is traced by PyTorch, which cannot see into tilemul")
         if x.is_neg():
             if write:
                 raise ValueError(f"{name} is a lazily negated view, and cannot be written")
@@ -133,6 +134,8 @@ class _Torch(_DLPack):
                 tensor = empty()
             except RuntimeError as error:
                 raise MemoryError(f"no memory for a result of shape {result.shape}") from error
+            if torch._C._are_functorch_transforms_active() or type(tensor) is not torch.Tensor:
+                raise TypeError("a is traced by PyTorch, which cannot see into tilemul")
             return tensor, tensor.data_ptr()
 
         return allocate
@@ -251,9 +254,10 @@ def _find_library(kind: type) -> Library:
 _library_of: Callable[[type], Library] = lru_cache(256)(_find_library)
 
 
-def _holds_masked(x: Any) -> bool:
-    rows = x if isinstance(x, list | tuple) else (x,)
-    return any(isinstance(row, np.ma.MaskedArray) for row in rows)
+def _holds_masked(x: Any, ndim: int) -> bool:
+    if ndim > 1 and isinstance(x, list | tuple):
+        return any(_holds_masked(row, ndim - 1) for row in x)
+    return isinstance(x, np.ma.MaskedArray)
 
 
 def _require_host(device: DLDevice, name: str) -> None:

@@ -20,6 +20,7 @@ _TILE_CYCLES = 12  # to enter and leave a tile, besides its loads and stores
 _CALL_CYCLES = 55  # for the nest to call a kernel
 _NEAR = 4 * CACHE_LINE  # the prefetcher follows a stride up to here as if it were a stream
 _STREAMS = 8  # rows of b to read side by side: the ways of a cache, so they cannot collide
+_MOST_LEVEL2 = 2 << 20  # a larger one is shared among cores
 _NARROW = 64  # a result with more rows and columns than this fills any vector well
 _DOT_BLOCK_BYTES = 16 << 10  # of a strip of a: half a level-1 cache
 
@@ -178,7 +179,7 @@ class _Ways:
         """A block of b takes half the level-2 cache; a quarter, if few strips will reuse it
         and the next must be fetched beside it."""
         columns = tile.vectors * lanes
-        room = self.caches.level2 // (2 if self.m > 16 * tile.rows else 4)
+        room = min(self.caches.level2, _MOST_LEVEL2) // (2 if self.m > 16 * tile.rows else 4)
         most = room // (block_k * (b.dtype if b.packed else b.source.dtype).size)
         if self.m <= tile.rows and not b.packed:  # nothing is reused, so only the sums need room
             most = self.caches.level1 // (tile.rows * instruction.sums.size)
@@ -199,7 +200,9 @@ class _Ways:
         block += strips * (ceil_div(vectors, tile.vectors) * _TILE_CYCLES + calls * _CALL_CYCLES)
         scattered = sum(n > 1 and t.column not in (0, t.dtype.size) for t in problem.tensors[2:])
         steps = len(problem.program.steps) - 1 + (problem.types.result != problem.types.sums)
-        finish = ceil_div(n, self.isa.lanes(problem.types.steps)) * (1 + steps + 4 * scattered)
+        finish = ceil_div(n, max(1, self.isa.lanes(problem.types.steps))) * (
+            1 + steps + 4 * scattered
+        )
         finish += 10 + 2 * scattered * n
         blocks = max(1, ceil_div(self.k, block_k))
         return blocks * (block + _CALL_CYCLES) + (steps + scattered > 0) * m * finish

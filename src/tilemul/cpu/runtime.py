@@ -40,7 +40,6 @@ _pool = bytearray(8 * len(Pool._fields))
 _seats = 0
 _scratches: list[np.ndarray[Any, Any]] = []
 _mailboxes = aligned_empty((MAX_THREADS, MAILBOX_BYTES // 8), np.dtype(np.int64), MAILBOX_BYTES)
-_mailboxes.fill(0)
 
 
 def words(values: Iterable[int]) -> bytes:
@@ -85,9 +84,17 @@ def start(threads: int) -> None:
     with _lock:
         if launch is _not_started:
             table = _numpy_functions()
-            known = id(shortcuts), id(None), id(float), id(np.ndarray)
-            functions = table[_NEW_FROM_DESCR], table[_ARRAY_RETURN]
-            _pool[:] = words(Pool(0, _mailboxes.ctypes.data, *known, *functions))
+            _publish(
+                main_thread=threading.main_thread().ident or 0,
+                mailboxes=_mailboxes.ctypes.data,
+                shortcuts=id(shortcuts),
+                none=id(None),
+                interrupted=id(InterruptedError),
+                float_type=id(float),
+                array_type=id(np.ndarray),
+                new_array=table[_NEW_FROM_DESCR],
+                array_or_scalar=table[_ARRAY_RETURN],
+            )
             _immortal((shortcuts, _mailboxes, _scratches))
             signature, repeat, launch = (
                 _builtin(name, frame[name]) for name in ("signature", "repeat", "launch")
@@ -96,13 +103,18 @@ def start(threads: int) -> None:
             mailbox = _new_mailbox(seat)
             # Counted first: a mailbox without a worker is harmless, and one with two is not.
             _seats = seat + 1
-            _pool[:8] = words([_seats])
+            _publish(seats=_seats)
             if seat:  # a thread that the interpreter knows nothing of, so exit never waits for it
                 begin = _api("PyThread_start_new_thread", ctypes.c_long, *[ctypes.c_void_p] * 2)
                 begin(frame["worker"], mailbox)
 
 
 openmp = cache(system.openmp_functions)
+
+
+def _publish(**fields: int) -> None:
+    for name, value in fields.items():
+        memoryview(_pool).cast("q")[Pool._fields.index(name)] = value
 
 
 def _new_mailbox(seat: int) -> int:
@@ -139,8 +151,9 @@ def _api(name: str, result: Any, *parameters: Any) -> Any:
 
 def _after_fork() -> None:
     global _lock, _seats
+    _mailboxes[:_seats] = 0
     _lock, _seats = threading.RLock(), 0
-    _pool[:8] = words([0])
+    _publish(seats=0, forks=Pool(*array("q", _pool)).forks + 1, main_thread=threading.get_ident())
     openmp.cache_clear()
     for forget in on_thread_change:  # so the next call plans again, and starts workers
         forget()

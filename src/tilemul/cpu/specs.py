@@ -194,9 +194,12 @@ class Pool(NamedTuple):
     """The process's shared state, and the addresses that native code needs of the interpreter."""
 
     seats: int
+    forks: int
+    main_thread: int  # its ident
     mailboxes: int  # one for each seat; seat 0 is the caller's, and has no worker
     shortcuts: int  # a dict
     none: int
+    interrupted: int  # InterruptedError
     float_type: int
     array_type: int
     new_array: int

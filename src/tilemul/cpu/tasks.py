@@ -17,6 +17,7 @@ _MAX_SUMS = 1 << 20  # elements in a task, which bounds its scratch
 _MAX_PACKED_A = 4 << 20  # bytes
 _MAX_SPLIT_RESULT = 1 << 15
 _MAX_PARTS = 32
+_MAX_PARTS_BYTES = 8 << 20
 
 
 class Tasks(NamedTuple):
@@ -63,7 +64,8 @@ def _part_of_k(method: Method, cycles: float) -> int:
     # Rows of b that stream from memory are best left whole; otherwise K must be the long side.
     streams = method.b.source.order == "lines" and not method.b.packed and m <= method.tile_rows
     least = 128 * m if streams else max(1024 if method.along_k else 256, 8 * max(m, n))
-    parts = min(_MAX_PARTS, k // least, int(cycles // _THREAD_CYCLES))
+    fit = _MAX_PARTS_BYTES // (8 * n * (m + method.flipped * method.tile_rows))
+    parts = min(_MAX_PARTS, fit, k // least, int(cycles // _THREAD_CYCLES))
     if parts < 2:
         return k
     return round_up(ceil_div(k, 1 << parts.bit_length() - 1), 16)

@@ -18,8 +18,8 @@ _MAX_PLANS = 4096
 class Call:
     """Its methods take `data` in the problem's order: a, b, the result, the epilogue's inputs."""
 
-    def __init__(self, request: Request) -> None:
-        self.request, self.library = request, request.a[0]
+    def __init__(self, request: Request, threads: int) -> None:
+        self.request, self.threads, self.library = request, threads, request.a[0]
         self.problem, self.result, self.layouts = state(request)
         self.placed = self.layouts[RESULT]
         self.record = None if 0 in self.placed.shape else self._planned(self.problem)
@@ -59,9 +59,11 @@ class Call:
             runtime.shortcuts.clear()
         dtype = self.result.dtype.to_numpy()
         runtime.shortcuts[key] = (self.record, dtype, runtime.words(facts), *named)
+        if self.threads != runtime.get_num_threads():  # changed during the call
+            runtime.shortcuts.pop(key, None)
 
     def _planned(self, problem: Problem) -> bytes:
-        chosen = plan.plan(isa.host(), problem, runtime.get_num_threads())
+        chosen = plan.plan(isa.host(), problem, self.threads)
         return plan.load(chosen, self.library.openmp_user())
 
     @cached_property
@@ -103,9 +105,9 @@ class Call:
 
 
 @lru_cache(_MAX_PLANS)
-def planned(*request: Any) -> Call:
+def planned(threads: int, *request: Any) -> Call:
     """The call for a `Request`'s fields."""
-    return Call(Request(*request))
+    return Call(Request(*request), threads)
 
 
 runtime.on_thread_change.append(planned.cache_clear)

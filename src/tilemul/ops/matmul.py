@@ -65,8 +65,9 @@ def matmul(
     program, names, forms, inputs, _owners = record(scale, bias, residual, activation, epilogue)
     a_form, a_data, _a_owner = read(a, "a")
     b_form, b_data, _b_owner = read(right, "b")
+    threads = runtime.get_num_threads()
     if out is None:
-        call = planned(a_form, kind or b_form, None, None, asked, program, forms, names)
+        call = planned(threads, a_form, kind or b_form, None, None, asked, program, forms, names)
         result, data = call.allocate()
         call.run(a_data, b_data, data, *inputs)
         result = call.library.deliver(result, a)
@@ -75,7 +76,7 @@ def matmul(
         if type(out) is OutputStore:
             result, store = out.tensor, (out.spec, out.byte_offset)
         form, data, _out_owner = read(result, "out", write=True)
-        call = planned(a_form, kind or b_form, form, store, asked, program, forms, names)
+        call = planned(threads, a_form, kind or b_form, form, store, asked, program, forms, names)
         form[0].mark_written(result)
         call.run_into(a_data, b_data, data, *inputs)
     if epilogue is None and type(a) is np.ndarray:

@@ -1,15 +1,16 @@
-"""exp, log and powers on vectors of float32 or float64, to a few units in the last place."""
+"""exp, log and powers on vectors of float32 or float64."""
 
 import math
 
 from ...core.functions import polynomial
-from ...jit.ir import I32, Type, Value, Variable
+from ...jit.ir import F64, I32, Type, Value, Variable
 
 # ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
 _LN2_HIGH = {32: 0.693359375, 64: 0.6931471803691238}
 _LN2_LOW = {32: -2.1219444005469057e-4, 64: 1.9082149292705877e-10}
 _FRACTION_BITS = {32: 23, 64: 52}
 _BIAS = {32: 127, 64: 1023}
+_LONGEST_PRODUCT = 64  # each factor adds to the error
 
 
 def rounded(x: Value) -> Value:
@@ -17,6 +18,16 @@ def rounded(x: Value) -> Value:
     whole_from = 2.0 ** _FRACTION_BITS[x.type.bits]
     size = abs(x)
     return (size < whole_from).select((size + whole_from - whole_from).intrinsic("copysign", x), x)
+
+
+def _whole_power(x: Value, p: Value) -> Value:
+    total, square, rest = Variable(x.like(1)), Variable(x), Variable((p < 0).select(-p, p))
+    with x.function.repeat() as leave_if:
+        total.value = (rest.value & 1).equals(1).select(total.value * square.value, total.value)
+        rest.value = rest.value // 2
+        leave_if(rest.value.equals(0))
+        square.value = square.value * square.value
+    return x.function.choose(p < 0, lambda: 1 / total.value, lambda: total.value)
 
 
 class Elementary:
@@ -57,23 +68,31 @@ class Elementary:
         special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
         return ((x > 0) & (x < math.inf)).select(value, special)
 
-    def power(self, x: Value, p: Value) -> Value:
+    def power(self, x: Value, p: Value, number: Value | None) -> Value:
+        """In float64, which float32 then rounds. `number` is the exponent, if that is one scalar:
+        whole powers are then products, and 0.5 a square root, so that exact cases stay exact."""
+        function, wide, double = x.function, x.to(F64), Elementary(64)
+        if number is None:
+            return double.any_power(wide, p.to(F64)).to(self.real)
+        value = function.choose(
+            rounded(number).equals(number) & (abs(number) <= _LONGEST_PRODUCT),
+            lambda: _whole_power(wide, number.to(I32)),
+            lambda: function.choose(
+                number.equals(0.5),
+                lambda: wide.intrinsic("sqrt"),
+                lambda: double.any_power(wide, number.splat(x.type.lanes)),
+            ),
+        )
+        return value.to(self.real)
+
+    def any_power(self, x: Value, p: Value) -> Value:
+        """Off by about as many units in the last place as the result's logarithm is large."""
         size = self.exp(p * self.log(abs(x)))
         whole = rounded(p).equals(p)
         odd = whole & rounded(p * 0.5).differs(p * 0.5)
         value = odd.select(self.copysign(size, x), size)
         value = ((x < 0) & (x > -math.inf) & ~whole).select(math.nan, value)
         return (p.equals(0) | x.equals(1) | (x.equals(-1) & whole & ~odd)).select(1, value)
-
-    def whole_power(self, x: Value, p: Value) -> Value:
-        """By squaring, so that `y ** 2` is `y * y`. The exponent is one integer."""
-        total, square, rest = Variable(x.like(1)), Variable(x), Variable((p < 0).select(-p, p))
-        with x.function.repeat() as leave_if:
-            total.value = (rest.value & 1).equals(1).select(total.value * square.value, total.value)
-            rest.value = rest.value // 2
-            leave_if(rest.value.equals(0))
-            square.value = square.value * square.value
-        return x.function.choose(p < 0, lambda: 1 / total.value, lambda: total.value)
 
     def _reduce(self, x: Value) -> tuple[Value, Value]:
         """n and exp(r) - 1, where x is n ln 2 + r."""

@@ -12,7 +12,7 @@ from ...core.dtypes import DType
 from ...core.epilogue import Program
 from ...core.functions import DERIVED
 from ...core.problem import RESULT
-from ...jit.ir import BIT, I64, POINTER, Function, Module, Type, Value, Variable
+from ...jit.ir import BIT, F64, I64, POINTER, Function, Module, Type, Value, Variable
 from ..isa import Isa
 from ..specs import Access, FinishSpec, Nest
 from .convert import convert
@@ -75,8 +75,8 @@ def generate_finish(module: Module, isa: Isa, spec: FinishSpec) -> None:
         if spec.flipped:
             total -= summed(zeros, column, lanes, count)
         values = [x.read(first_row + row, column, lanes, count, types.steps) for x in inputs]
-        exponents = [x.slot.load() for x in inputs]
-        value = _evaluate(spec.program, total.to(element_of(types.steps)), values, exponents)
+        numbers = [x.number.to(F64) if x.access.columns == "value" else None for x in inputs]
+        value = _evaluate(spec.program, total.to(element_of(types.steps)), values, numbers)
         if types.checked:
             outside = _outside(value, types.steps, types.result)
             overflowed.value |= (
@@ -100,7 +100,7 @@ class _Strided:
 
     def __init__(self, isa: Isa, access: Access, slot: Value, strides: Value, first: Value) -> None:
         self.isa, self.access, self.element = isa, access, element_of(access.dtype)
-        self.slot, self.row_stride = slot, strides.load()
+        self.row_stride = strides.load()
         self.column_stride = (strides + 8).load()
         if access.columns != "any":
             self.column_stride = first.like(access.dtype.size if access.columns == "unit" else 0)
@@ -132,7 +132,9 @@ class _Strided:
         return self.start + row * self.row_stride + column * self.column_stride
 
 
-def _evaluate(program: Program, sums: Value, inputs: list[Value], exponents: list[Value]) -> Value:
+def _evaluate(
+    program: Program, sums: Value, inputs: list[Value], numbers: list[Value | None]
+) -> Value:
     elementary = Elementary(64 if sums.type.bits == 64 else 32)
     values = [sums]
 
@@ -147,8 +149,10 @@ def _evaluate(program: Program, sums: Value, inputs: list[Value], exponents: lis
             value = inputs[uses[0]]
         elif operation == "where":
             value = truth(uses[0]).select(number(uses[1]), number(uses[2]))
-        elif operation == "whole_power":
-            value = elementary.whole_power(number(uses[0]), exponents[program.steps[uses[1]][1]])
+        elif operation == "power":
+            kind, *source = program.steps[uses[1]]
+            scalar = numbers[source[0]] if kind == "input" else None
+            value = elementary.power(number(uses[0]), number(uses[1]), scalar)
         elif operation in _ON_BOOLS:
             value = _ON_BOOLS[operation](*map(truth, uses))
         elif operation in _ON_NUMBERS:

@@ -12,14 +12,14 @@ class Job(NamedTuple):
     """One run of a record, on the caller's stack."""
 
     record: int
-    mailboxes: int
+    pool: int
     slots: int  # for each tensor its address, or a scalar's value
     shared: int  # the caller's scratch, where the parts of a split sum meet
     should_stop: int  # i64 should_stop(job, caller)
     counters: int
     status: int  # FLAGGED by a kernel that met an overflow; STOPPED by a signal's exception
     thread_state: int  # the caller's, while it has released the GIL
-    polled: int  # when signals were last looked for, in microseconds
+    polled: int  # when signals were last looked for, in microseconds; 0 if they never are
 
 
 class Record:

@@ -68,23 +68,31 @@ def _default_rounding(function: Function) -> Iterator[None]:
 
 
 def _generate_should_stop(module: Module) -> None:
-    """On the calling thread, runs Python's signal handlers now and then."""
+    """On the main thread, runs Python's signal handlers now and then.
+
+    No other thread may take the GIL here: at exit, that would end it under its own workers.
+    """
     function = Function(module, "should_stop", I64, POINTER, I64)
     address, caller = function.arguments
     job = Record(Job, address)
     with function.when((job.at("status").acquire() & STOPPED).differs(0)):
         function.give(1)
-    with function.when(caller.differs(0) & job.thread_state.differs(0)):
-        now = _microseconds(function)
-        with function.when(_has_passed(job.polled, now, _POLL_MICROSECONDS), rarely=True):
-            job.at("polled").store(now)
-            function.call(None, "PyEval_RestoreThread", job.pointer("thread_state"))
-            raised = function.call(I32, "PyErr_CheckSignals")
-            function.call(POINTER, "PyEval_SaveThread")
-            with function.when(raised.differs(0)):
-                job.at("status").update("or", STOPPED)
-                function.give(1)
-    function.give(0)
+    with function.when(caller.equals(0) | job.polled.equals(0)):
+        function.give(0)
+    now, pool = _microseconds(function), Record(Pool, job.pointer("pool"))
+    with function.when(~_has_passed(job.polled, now, _POLL_MICROSECONDS)):
+        function.give(0)
+    job.at("polled").store(now)
+    forks = pool.forks
+    function.call(None, "PyEval_RestoreThread", job.pointer("thread_state"))
+    raised = function.call(I32, "PyErr_CheckSignals").differs(0)
+    orphaned = pool.forks.differs(forks)  # a handler forked, and the workers' tasks are lost
+    with function.when(orphaned & ~raised):
+        function.call(None, "PyErr_SetNone", pool.pointer("interrupted"))
+    function.call(POINTER, "PyEval_SaveThread")
+    with function.when(raised | orphaned):
+        job.at("status").update("or", STOPPED)
+    function.give((raised | orphaned).to(I64))
 
 
 def _generate_work(module: Module) -> None:
@@ -149,7 +157,10 @@ def _generate_help(module: Module) -> None:
     """`help(job, seat)` is a helper's part in a job, on a worker or on a thread of OpenMP's."""
     function = Function(module, "help", None, POINTER, I64)
     job, seat = Record(Job, function.arguments[0]), function.arguments[1]
-    scratch = _Scratch(_mailbox(job, seat), Record(Work, job.pointer("record")).scratch)
+    scratch = _Scratch(
+        _mailbox(Record(Pool, job.pointer("pool")), seat),
+        Record(Work, job.pointer("record")).scratch,
+    )
     with function.when(scratch.memory.differs(0)):
         function.call(None, "work", job.address, seat, scratch.address)
         scratch.give_back()
@@ -180,7 +191,7 @@ def _generate_run(module: Module) -> None:
     counters = function.reserve(I64, (_SHARES + 2) * CACHE_LINE // 8) + CACHE_LINE
     job.fill(
         record=work.address,
-        mailboxes=pool.mailboxes,
+        pool=pool.address,
         slots=slots,
         shared=scratch.address,
         should_stop=function.address_of("should_stop"),
@@ -199,7 +210,10 @@ def _generate_run(module: Module) -> None:
     )
     asked = _offer(pool, job, on_team.select(0, work.threads - 1))
     with function.when(work.unlock.differs(0)):
-        job.at("polled").store(_microseconds(function))
+        # An ident is an unsigned long, which on Windows has 32 bits.
+        ident = function.call(I32 if system.WINDOWS else I64, "PyThread_get_thread_ident")
+        with function.when(ident.equals(pool.main_thread.to(ident.type))):
+            job.at("polled").store(_microseconds(function))
         job.at("thread_state").store(function.call(POINTER, "PyEval_SaveThread"))
     with function.when(on_team):  # the whole team: for another size, OpenMP would end threads
         default = function.constant(0, I32)
@@ -216,8 +230,8 @@ def _generate_run(module: Module) -> None:
     function.give(job.status)
 
 
-def _mailbox(holder: Record, seat: Value | int) -> Record:
-    return Record(Mailbox, holder.pointer("mailboxes") + seat * MAILBOX_BYTES)
+def _mailbox(pool: Record, seat: Value | int) -> Record:
+    return Record(Mailbox, pool.pointer("mailboxes") + seat * MAILBOX_BYTES)
 
 
 def _offer(pool: Record, job: Record, helpers: Value) -> Value:
