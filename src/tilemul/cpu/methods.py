@@ -116,6 +116,8 @@ class _Ways:
         b, packing, depth = self.b, self.problem.packing, instruction.depth
         lanes = self.isa.lanes(instruction.sums)
         block_k = packing.block_k if packing else block_of_k(self.k, instruction)
+        if not packing and self.n <= 2 * lanes:  # no strip of a is read twice, so let it stream
+            block_k = block_of_k(self.k, instruction, 4)
         decode = 0.3 * (b.dtype != dtype)
         ready = b.order == "panels" and (b.width, b.depth) == (lanes, depth)
         if ready:
@@ -158,7 +160,7 @@ class _Ways:
         block_k = even_share(self.k, _DOT_BLOCK_BYTES // (tile.rows * dtype.size), 4 * span)
         # Both operands pass once, but a row of tiles streams better than a column of strips.
         cycles = (
-            (1.1 if m <= n else 1.4)
+            (1.1 if m <= n else 1.8)
             * ceil_div(self.k, span)
             * step_cycles(instruction, m, n, tile, reads)
         )
@@ -197,7 +199,8 @@ class _Ways:
         strips = ceil_div(rows, tile.rows)
         calls = 1 + (vectors % tile.vectors > 0 and vectors > tile.vectors)
         block = rows * vectors * each
-        block += strips * (ceil_div(vectors, tile.vectors) * _TILE_CYCLES + calls * _CALL_CYCLES)
+        block += strips * ceil_div(vectors, tile.vectors) * _TILE_CYCLES
+        block += (min(strips, 2) + strips / 4) * calls * _CALL_CYCLES  # small strips share calls
         scattered = sum(n > 1 and t.column not in (0, t.dtype.size) for t in problem.tensors[2:])
         steps = len(problem.program.steps) - 1 + (problem.types.result != problem.types.sums)
         finish = ceil_div(n, max(1, self.isa.lanes(problem.types.steps))) * (

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from .. import system
 from ..core.dtypes import FLOAT32, FLOAT64, DType
 from ..core.problem import Matrices, Problem
 from . import kernels, runtime
@@ -28,6 +29,7 @@ _UNLOCK_CYCLES = 10_000  # below this, releasing the GIL costs more than others 
 # PyTorch's threads spin for milliseconds after each operation, so a short job runs on them. A long
 # one outlasts that, and must answer signals while it waits, which OpenMP's barrier would not.
 _TEAM_CYCLES = 200_000_000
+_BAND_CYCLES = 3_000
 _MAX_FLOAT32_BLOCKS = 1024  # more than this many are added up in float64
 
 
@@ -87,6 +89,7 @@ class _Layouts:
         self.height = tasks.rows + method.flipped * method.tile_rows  # with the strip of zeros
         self.depth = 1 if method.along_k else method.instruction.depth
         self.lanes = 1 if method.along_k else isa.lanes(method.instruction.sums)
+        self.band = self.strips_in_a_band()
         self.fields: dict[str, int] = dict.fromkeys(Nest._fields, 0)
         self.kernels: dict[str, KernelSpec] = {}
         self.scratch = 0
@@ -111,6 +114,7 @@ class _Layouts:
             block_columns=self.block_columns,
             tile_rows=method.tile_rows,
             tile_columns=method.tile_columns,
+            band=self.band,
             flipped=method.flipped,
         )
         b, a_step, sums = self.place_b(), self.place_a(), self.place_sums()
@@ -118,6 +122,14 @@ class _Layouts:
         if self.scratch > runtime.SCRATCH_BYTES:
             raise AssertionError(f"a plan needs {self.scratch} bytes of scratch: {method}")
         return Plan(self.isa, method, tasks, self.kernels, Nest(**self.fields), self.scratch)
+
+    def strips_in_a_band(self) -> int:
+        """Enough to pay for calling the kernels, where a strip is little work."""
+        method, problem = self.method, self.problem
+        share = method.tile_rows / problem.m * min(1, self.block_columns / problem.n)
+        cycles = method.cycles * share / max(1, ceil_div(problem.k, self.block_k))
+        sums = method.tile_rows * self.block_columns * problem.types.sums.size
+        return max(1, min(int(_BAND_CYCLES / cycles), system.caches().level1 // 4 // sums))
 
     def reserve(self, size: int) -> int:
         start, self.scratch = self.scratch, self.scratch + round_up(size, CACHE_LINE)
@@ -138,7 +150,8 @@ class _Layouts:
             source = Source(dtype, "panels", False, self.lanes, self.depth)
             vector = padded(self.block_k * self.lanes * dtype.size)
             self.reserve(vector * ceil_div(self.block_columns, self.lanes))
-        self.fields.update(b_vector=vector, b_tile=vector * self.method.tile_columns // self.lanes)
+        tile = vector * self.method.tile_columns // self.lanes
+        self.fields.update(b_vector=vector, b_step=b.row, b_tile=tile)
         return source
 
     def place_a(self) -> int | None:
@@ -182,7 +195,7 @@ class _Layouts:
         if not direct:
             reused = blocks == parts == 1
             row = padded((self.block_columns if reused else tasks.columns) * dtype.size)
-            part = row * (2 * method.tile_rows if reused else self.height)
+            part = row * ((self.band + 1) * method.tile_rows if reused else self.height)
             if parts > 1:
                 row = problem.n * dtype.size
                 part = padded(row * self.height)
@@ -194,7 +207,9 @@ class _Layouts:
         """Has the first strips fetch the next block of b. Gives the lines for each pass."""
         method, problem = self.method, self.problem
         source, b = method.b.source, problem.tensors[1]
-        if method.along_k or problem.m <= method.tile_rows:  # one strip is a plain stream
+        if method.along_k:  # a few streams that a single strip reads do not keep memory busy
+            return problem.m <= method.tile_rows > 1 and method.tile_columns <= 4
+        if problem.m <= method.tile_rows or self.band > 1:  # a plain stream, or a small b
             return 0
         row = method.tile_columns * source.dtype.size * self.depth  # a tile's b, for one step
         if source.order == "panels":
@@ -230,7 +245,7 @@ class _Layouts:
                 if method.along_k:
                     chains = 4 if rows * method.tile_columns <= 2 else 1
                     spec: KernelSpec = DotSpec(
-                        method.instruction, height, width, chains, a, b.dtype, sums
+                        method.instruction, height, width, chains, a, b.dtype, sums, bool(prefetch)
                     )
                 else:
                     spec = TileSpec(

@@ -22,8 +22,9 @@ def even_share(total: int, most: int, unit: int) -> int:
     return round_up(ceil_div(total, ceil_div(total, max(most, 1))), unit)
 
 
-def block_of_k(k: int, instruction: Instruction) -> int:
-    return even_share(k, _BLOCK_BYTES // instruction.operand.size, UNROLL * instruction.depth)
+def block_of_k(k: int, instruction: Instruction, times: int = 1) -> int:
+    most = times * _BLOCK_BYTES // instruction.operand.size
+    return even_share(k, most, UNROLL * instruction.depth)
 
 
 def padded(size: int) -> int:

@@ -54,6 +54,7 @@ class DotSpec(NamedTuple):
     a: DType
     b: DType
     sums: DType
+    prefetch: bool  # whether to fetch the next tile's lines of b
 
 
 class PackSpec(NamedTuple):
@@ -76,7 +77,7 @@ class Access(NamedTuple):
 
 
 class FinishSpec(NamedTuple):
-    """Runs the epilogue on a strip of sums, and stores the result."""
+    """Runs the epilogue on a band of sums, and stores the result."""
 
     program: Program
     types: Arithmetic  # whose `sums` are as the tile stored them
@@ -138,6 +139,7 @@ class Nest(NamedTuple):
     block_columns: int
     tile_rows: int
     tile_columns: int
+    band: int  # strips to one call of a kernel
     # Kernels. Tiles are [last strip][last columns]; the others may be 0.
     tile_00: int
     tile_01: int
@@ -156,13 +158,14 @@ class Nest(NamedTuple):
     a_step: int
     a_panel: int
     b_vector: int
+    b_step: int
     b_tile: int
     # What tiles fetch ahead: the next block of b, shared among the first strips.
     ahead_strips: int
     ahead_strip: int
     ahead_tile: int
     ahead_pass: int
-    # Sums go straight to the result, or to scratch: a task's worth, or a strip that is reused.
+    # Sums go straight to the result, or to scratch: a task's worth, or a band that is reused.
     direct: int
     reused: int
     flipped: int

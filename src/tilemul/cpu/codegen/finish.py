@@ -1,6 +1,6 @@
-"""The epilogue and the store, for a strip of sums that the tile has just left in the cache.
+"""The epilogue and the store, for a band of sums that the tile has just left in the cache.
 
-`kernel(nest, bases, sums, zeros, row, column, rows, columns, sums_row)` gives 1 if an integer did
+`kernel(nest, bases, sums, zeros, row, column, rows, columns)` gives 1 if an integer did
 not fit the result. `bases` has each tensor's address for this matrix of the batch, and `zeros`
 the sums of a flipped row of zeros.
 """
@@ -50,16 +50,14 @@ _ON_BOOLS: dict[str, Callable[..., Value]] = {
 
 
 def generate_finish(module: Module, isa: Isa, spec: FinishSpec) -> None:
-    function = Function(module, "kernel", I64, *[POINTER] * 4, *[I64] * 5)
-    record, bases, sums, zeros, first_row, first_column, rows, columns, sums_row = (
-        function.arguments
-    )
+    function = Function(module, "kernel", I64, *[POINTER] * 4, *[I64] * 4)
+    record, bases, sums, zeros, first_row, first_column, rows, columns = function.arguments
     nest, types = Record(Nest, record), spec.types
     result, *inputs = (
         _Strided(isa, access, (bases + 8 * i), nest.end + 16 * i, first_column)
         for i, access in enumerate(spec.tensors, RESULT)
     )
-    parts, part_stride = nest.parts, nest.sums_part
+    parts, part_stride, sums_row = nest.parts, nest.sums_part, nest.sums_row
     overflowed = Variable(function.constant(0, BIT))
 
     def summed(start: Value, column: Value, lanes: int, count: Value | None) -> Value:
@@ -96,7 +94,7 @@ def generate_finish(module: Module, isa: Isa, spec: FinishSpec) -> None:
 
 
 class _Strided:
-    """The result or one of the inputs, from the strip's first column on."""
+    """The result or one of the inputs, from the band's first column on."""
 
     def __init__(self, isa: Isa, access: Access, slot: Value, strides: Value, first: Value) -> None:
         self.isa, self.access, self.element = isa, access, element_of(access.dtype)

@@ -3,8 +3,9 @@
 task: some matrices of the batch, some rows, some columns, a part of K
   block of K          a is packed here, if at all
     block of columns  b is packed here, if at all, and stays in the level-2 cache
-      strip of rows   a stays in the level-1 cache; after the last block of K, the epilogue
-        tiles
+      band of strips  after the last block of K, the epilogue
+        strip of rows a stays in the level-1 cache; the tile's kernel runs these two loops
+          tiles
 """
 
 from ...jit.ir import I32, I64, POINTER, Function, Module, Value, Variable
@@ -115,9 +116,9 @@ class _Task:
                 strides = nest.b_line, self.stride(1, 0), nest.b_vector
                 function.call(I64, nest.pack_b, block.value, self.scratch, columns, depth, *strides)
                 block.value = self.scratch
-            self.strips(a.value, block.value, ahead, depth, column, columns, continued, last)
+            self.bands(a.value, block.value, ahead, depth, column, columns, continued, last)
 
-    def strips(
+    def bands(
         self,
         a: Value,
         b: Value,
@@ -140,34 +141,32 @@ class _Task:
         tiles = columns // nest.tile_columns
         extra = columns - tiles * nest.tile_columns
 
-        # A flipped a has one more row, of zeros. Every epilogue needs its sums, so its strip goes
-        # first, and has room of its own where the others' is reused.
-        count = (height + nest.tile_rows - 1) // nest.tile_rows
-        last_row = (count - 1) * nest.tile_rows
-        zeros = (
-            sums + reused.select(nest.tile_rows + self.rows - last_row, self.rows) * nest.sums_row
-        )
-        with function.loop(0, count) as turn:
-            strip = (turn < nest.flipped).select(count - 1, turn - nest.flipped)
-            row = strip * nest.tile_rows
-            place = reused.select(row.equals(last_row).select(nest.tile_rows, 0), row)
-            strip_sums = sums + place * nest.sums_row
+        # The last strip may be short, so it is a band by itself. A flipped a ends with a row of
+        # zeros, whose sums every epilogue needs: that strip then goes first, and it has room of
+        # its own where the others' is reused.
+        full = (height - 1) // nest.tile_rows
+        band_rows, last_row = nest.band * nest.tile_rows, full * nest.tile_rows
+        zeros = sums + reused.select(band_rows + self.rows - last_row, self.rows) * nest.sums_row
+        strip, turn = Variable(nest.flipped * full), Variable(function.constant(0))
+        with function.repeat() as leave_if:
+            first, is_last = strip.value, strip.value.equals(full)
+            strips = is_last.select(1, (full - first).at_most(nest.band))
+            row = first * nest.tile_rows
+            band_sums = sums + reused.select(is_last.select(band_rows, 0), row) * nest.sums_row
             kernels = nest.at("tile_00") + (height - row < nest.tile_rows).select(16, 0)
-            fetches = turn < nest.ahead_strips
-            strip_ahead = fetches.select(ahead + turn * nest.ahead_strip, b)
+            fetches = turn.value < nest.ahead_strips
+            band_ahead = fetches.select(ahead + turn.value * nest.ahead_strip, b)
 
-            def run(kernel: Value, first: Value, number: Value) -> None:
+            def run(kernel: Value, tile: Value, count: Value) -> None:
                 function.call(
                     None,
                     kernel.load(),
-                    a + strip * nest.a_strip,
-                    b + first * nest.b_tile,
-                    strip_sums + first * nest.tile_columns * nest.sums_size,
-                    strip_ahead + first * nest.ahead_tile,
-                    *(depth, number, nest.a_row, nest.a_step),
-                    *(nest.b_vector, self.stride(1, 0), nest.b_tile, nest.sums_row),
-                    *(continued.to(I64), extra),
-                    *(fetches.select(nest.ahead_tile, 0), fetches.select(nest.ahead_pass, 0)),
+                    nest.address,
+                    a + first * nest.a_strip,
+                    b + tile * nest.b_tile,
+                    band_sums + tile * nest.tile_columns * nest.sums_size,
+                    band_ahead + tile * nest.ahead_tile,
+                    *(depth, strips, count, extra, continued.to(I64), fetches.to(I64)),
                 )
 
             with function.when(tiles > 0):
@@ -175,10 +174,13 @@ class _Task:
             with function.when(extra > 0):
                 run(kernels + 8, tiles, tiles.like(1))
             with function.when(last & nest.finish.differs(0) & nest.parts.equals(1)):
-                rows = (self.rows - row).at_most(nest.tile_rows)
-                where = self.row + row, self.column + column, rows, columns, nest.sums_row
-                pointers = nest.address, self.bases, strip_sums, zeros
+                rows = (self.rows - row).at_most(strips * nest.tile_rows)
+                where = self.row + row, self.column + column, rows, columns
+                pointers = nest.address, self.bases, band_sums, zeros
                 _report(self.job.address, function.call(I64, nest.finish, *pointers, *where))
+            turn.value += strips
+            leave_if(turn.value > full)
+            strip.value = is_last.select(0, first + strips)
 
 
 def _generate_gathering(module: Module) -> None:
@@ -188,9 +190,7 @@ def _generate_gathering(module: Module) -> None:
     job, nest = Record(Job, address), body_of(address, Nest)
     sums = job.pointer("shared") + nest.sums_scratch
     pointers = nest.address, job.pointer("slots"), sums, sums + nest.m * nest.sums_row
-    _report(
-        address, function.call(I64, nest.finish, *pointers, 0, 0, nest.m, nest.n, nest.sums_row)
-    )
+    _report(address, function.call(I64, nest.finish, *pointers, 0, 0, nest.m, nest.n))
 
 
 def _generate_packing(module: Module) -> None:

@@ -1,4 +1,4 @@
-"""The inner loops: a strip of rows times a row of tiles, over one block of K.
+"""The inner loops: a band of strips, each a row of tiles, over one block of K.
 
 A block's sums start from zero in registers, and are then stored, or added to the earlier blocks'.
 So the order of summation follows from the blocks alone, whatever the shape of the tile.
@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from ...core.dtypes import DType
 from ...jit.ir import I64, POINTER, Function, Module, Type, Value, Variable
 from ..isa import Instruction, Isa
-from ..specs import CACHE_LINE, UNROLL, DotSpec, PeakSpec, TileSpec
+from ..specs import CACHE_LINE, UNROLL, DotSpec, Nest, PeakSpec, TileSpec
 from .convert import convert
 from .memory import Reader, element_of, exchange, load, store
+from .records import Record
 
 
 def multiply_add(instruction: Instruction, sums: Value, a: Value, b: Value) -> Value:
@@ -32,22 +33,29 @@ def multiply_add(instruction: Instruction, sums: Value, a: Value, b: Value) -> V
     return sums + sum(others, first)
 
 
-class _Strip:
-    """The arguments and the outer loop that both kinds of tile share."""
+class _Band:
+    """The arguments and the outer loops that both kinds of tile share."""
 
     def __init__(self, module: Module, isa: Isa, sums: DType) -> None:
         self.isa, self.stored = isa, element_of(sums)
-        self.function = Function(module, "kernel", None, *[POINTER] * 4, *[I64] * 12)
-        self.a, self.b, self.sums, self.ahead, self.k, self.count, *rest = self.function.arguments
-        self.a_row, self.a_step, self.b_vector, self.b_step, self.b_tile, *rest = rest
-        self.sums_row, self.continued, self.extra, self.ahead_tile, self.ahead_pass = rest
+        self.function = Function(module, "kernel", None, *[POINTER] * 5, *[I64] * 6)
+        record, self.a, self.b, self.sums, self.ahead, *numbers = self.function.arguments
+        self.k, self.strips, self.count, self.extra, self.continued, fetches = numbers
+        self.nest = nest = Record(Nest, record)
+        self.a_step, self.b_vector, self.b_step = nest.a_step, nest.b_vector, nest.b_step
+        self.ahead_tile, self.ahead_pass = fetches * nest.ahead_tile, fetches * nest.ahead_pass
+        self.sums_row = nest.sums_row
 
     @contextmanager
-    def tiles(self, columns: int) -> Iterator[tuple[Value, Value, Value]]:
-        """Gives each tile's b, its sums and what it should fetch ahead."""
-        with self.function.loop(0, self.count) as tile:
-            sums = self.sums + tile * (columns * self.stored.bits // 8)
-            yield self.b + tile * self.b_tile, sums, self.ahead + tile * self.ahead_tile
+    def tiles(self, rows: int, columns: int) -> Iterator[tuple[list[Value], Value, Value, Value]]:
+        """Gives each tile's rows of a, its b, its sums and what it should fetch ahead."""
+        nest = self.nest
+        with self.function.loop(0, self.strips) as strip:
+            a_rows = _apart(self.a + strip * nest.a_strip, nest.a_row, rows)
+            sums, b_tile = self.sums + strip * rows * self.sums_row, nest.b_tile
+            with self.function.loop(0, self.count) as tile:
+                tile_sums = sums + tile * (columns * self.stored.bits // 8)
+                yield a_rows, self.b + tile * b_tile, tile_sums, self.ahead + tile * self.ahead_tile
 
     def keep(self, sums: Value, pieces: list[tuple[int, int, Value, Value | None]]) -> None:
         """Stores each (row, column, vector, lanes to keep), added to what is there if continued."""
@@ -63,25 +71,24 @@ class _Strip:
 
 def generate_tile(module: Module, isa: Isa, spec: TileSpec) -> None:
     """Each step broadcasts a value from each row of a, against vectors along b's columns."""
-    strip = _Strip(module, isa, spec.sums)
-    function, instruction = strip.function, spec.instruction
+    band = _Band(module, isa, spec.sums)
+    function, instruction = band.function, spec.instruction
     lanes, depth = isa.lanes(instruction.sums), instruction.depth
-    reader = Reader(isa, spec.b, strip.b_vector, strip.b_step)
+    reader = Reader(isa, spec.b, band.b_vector, band.b_step)
     in_panels = spec.b.order == "panels"
-    b_vector = strip.b_vector if in_panels else lanes * spec.b.dtype.size
-    counts = [None] * (spec.vectors - 1) + [strip.extra % lanes if spec.ragged else None]
-    a_rows = _apart(strip.a, strip.a_row, spec.rows)
+    b_vector = band.b_vector if in_panels else lanes * spec.b.dtype.size
+    counts = [None] * (spec.vectors - 1) + [band.extra % lanes if spec.ragged else None]
     a_element = element_of(spec.a)
     a_unit = a_element if depth == 1 else Type("i", a_element.bits * depth)
     zero = function.constant(0, element_of(instruction.sums).vector(lanes))
 
-    with strip.tiles(spec.vectors * lanes) as (b, sums, ahead):
+    with band.tiles(spec.rows, spec.vectors * lanes) as (a_rows, b, sums, ahead):
         totals = [[Variable(zero) for _ in counts] for _ in a_rows]
         b_lines = _apart(b, b_vector, spec.vectors)
 
         def advance(step: Value, k: Value | None = None) -> None:
             def from_a(row: int) -> Value:
-                unit = (a_rows[row] + step * (spec.a_step or strip.a_step)).load(a_unit)
+                unit = (a_rows[row] + step * (spec.a_step or band.a_step)).load(a_unit)
                 return unit.splat(lanes).view(a_element)
 
             def from_b(i: int) -> Value:
@@ -92,36 +99,35 @@ def generate_tile(module: Module, isa: Isa, spec: TileSpec) -> None:
 
         for row in range(spec.rows):
             for offset in range(0, spec.vectors * lanes * spec.sums.size, CACHE_LINE):
-                (sums + (strip.sums_row * row + offset)).prefetch()
-        steps = (strip.k + (depth - 1 if in_panels else 0)) // depth
+                (sums + (band.sums_row * row + offset)).prefetch()
+        steps = (band.k + (depth - 1 if in_panels else 0)) // depth
         with function.loop(0, steps // UNROLL) as turn:
             for line in range(spec.prefetch):
-                (ahead + (turn * strip.ahead_pass + line * CACHE_LINE)).prefetch(level=2)
+                (ahead + (turn * band.ahead_pass + line * CACHE_LINE)).prefetch(level=2)
             for i in range(UNROLL):
                 advance(turn * UNROLL + i)
         with function.loop(steps & -UNROLL, steps) as step:
             advance(step)
         if depth > 1 and not in_panels:
-            with function.when(steps * depth < strip.k):
-                advance(steps, strip.k)
+            with function.when(steps * depth < band.k):
+                advance(steps, band.k)
         pieces = [
             (row, i * lanes, total.value, counts[i])
             for row in range(spec.rows)
             for i, total in enumerate(totals[row])
         ]
-        strip.keep(sums, pieces)
+        band.keep(sums, pieces)
 
 
 def generate_dot(module: Module, isa: Isa, spec: DotSpec) -> None:
     """Each step multiplies vectors along K; their lanes are added up at the end."""
-    strip = _Strip(module, isa, spec.sums)
-    function, instruction = strip.function, spec.instruction
+    band = _Band(module, isa, spec.sums)
+    function, instruction = band.function, spec.instruction
     lanes, span = isa.lanes(instruction.sums), isa.lanes(instruction.operand)
-    a_rows = _apart(strip.a, strip.a_row, spec.rows)
     zero = function.constant(0, element_of(instruction.sums).vector(lanes))
 
-    with strip.tiles(spec.columns) as (b, sums, _):
-        b_lines = _apart(b, strip.b_vector, spec.columns)
+    with band.tiles(spec.rows, spec.columns) as (a_rows, b, sums, _):
+        b_lines = _apart(b, band.b_vector, spec.columns)
         chains = [[[Variable(zero) for _ in b_lines] for _ in a_rows] for _ in range(spec.chains)]
 
         def advance(chain: int, k: Value, count: Value | None = None) -> None:
@@ -136,15 +142,18 @@ def generate_dot(module: Module, isa: Isa, spec: DotSpec) -> None:
                 lambda i: read(b_lines[i], spec.b),
             )
 
-        unroll = max(2, spec.chains)
-        unrolled, whole = strip.k & -(unroll * span), strip.k & -span
+        unroll, next_tile = max(2, spec.chains), band.b_vector * spec.columns
+        unrolled, whole = band.k & -(unroll * span), band.k & -span
         with function.loop(0, unrolled, unroll * span) as k:
+            for line in b_lines if spec.prefetch else ():
+                for offset in range(0, unroll * span * spec.b.size, CACHE_LINE):
+                    (line + (k * spec.b.size + next_tile + offset)).prefetch(level=2)
             for i in range(unroll):
                 advance(i % spec.chains, k + i * span)
         with function.loop(unrolled, whole, span) as k:
             advance(0, k)
-        with function.when(whole < strip.k):
-            advance(0, whole, strip.k - whole)
+        with function.when(whole < band.k):
+            advance(0, whole, band.k - whole)
 
         pieces: list[tuple[int, int, Value, Value | None]] = []
         for row in range(spec.rows):
@@ -152,7 +161,7 @@ def generate_dot(module: Module, isa: Isa, spec: DotSpec) -> None:
             vectors = [sum(rest, one) for one, *rest in zip(first, *others, strict=True)]
             for i in range(0, spec.columns, lanes):
                 pieces.append((row, i, _add_lanes(vectors[i : i + lanes]), None))
-        strip.keep(sums, pieces)
+        band.keep(sums, pieces)
 
 
 def generate_peak(module: Module, isa: Isa, spec: PeakSpec) -> None:
