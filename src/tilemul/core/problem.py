@@ -26,6 +26,10 @@ class Matrices(NamedTuple):
         *batch, row, column = layout.strides
         return cls(layout.dtype, layout.swapped, tuple(batch), row, column, by_value)
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return (*self.batch, self.row, self.column)
+
     def transposed(self) -> "Matrices":
         return Matrices(self.dtype, self.swapped, self.batch, self.column, self.row, self.by_value)
 

@@ -1,36 +1,20 @@
 """A problem's plan: the method, its tasks, the kernels that they need, and their record."""
 
-import math
 from typing import NamedTuple
 
-from .. import system
-from ..core.dtypes import FLOAT32, FLOAT64, DType
-from ..core.problem import Matrices, Problem
+from ..core.problem import Problem
 from . import kernels, runtime
+from .arrangement import Arrangement
 from .isa import Isa
 from .methods import Method, methods
-from .sizes import ceil_div, even_share, padded, round_up
-from .specs import (
-    CACHE_LINE,
-    UNROLL,
-    Access,
-    DotSpec,
-    FinishSpec,
-    KernelSpec,
-    Nest,
-    PackSpec,
-    Source,
-    TileSpec,
-    Work,
-)
+from .sizes import ceil_div
+from .specs import KernelSpec, Nest, Work
 from .tasks import Tasks, divide
 
 _UNLOCK_CYCLES = 10_000  # below this, releasing the GIL costs more than others gain
 # PyTorch's threads spin for milliseconds after each operation, so a short job runs on them. A long
 # one outlasts that, and must answer signals while it waits, which OpenMP's barrier would not.
 _TEAM_CYCLES = 200_000_000
-_BAND_CYCLES = 3_000
-_MAX_FLOAT32_BLOCKS = 1024  # more than this many are added up in float64
 
 
 class Plan(NamedTuple):
@@ -45,7 +29,11 @@ class Plan(NamedTuple):
 def plan(isa: Isa, problem: Problem, threads: int) -> Plan:
     """For a result that is not empty. Compiles nothing."""
     method = min(methods(isa, problem), key=lambda method: method.total_cycles)
-    return _Layouts(isa, method, divide(method, threads)).plan()
+    tasks = divide(method, threads)
+    arranged = Arrangement(isa, method, tasks)
+    if arranged.scratch > runtime.SCRATCH_BYTES:  # not an assert, which -O would remove
+        raise AssertionError(f"a plan needs {arranged.scratch} bytes of scratch: {method}")
+    return Plan(isa, method, tasks, arranged.kernels, Nest(**arranged.fields), arranged.scratch)
 
 
 def load(plan: Plan, openmp_user: str | None = None) -> bytes:
@@ -57,13 +45,11 @@ def load(plan: Plan, openmp_user: str | None = None) -> bytes:
     runtime.start(tasks.threads)
     shares = openmp_user and tasks.threads > 1 and tasks.cycles < _TEAM_CYCLES * tasks.threads
     team = (runtime.openmp(openmp_user) if shares else None) or (0, 0, 0)
+    pieces = nest.row_tasks * nest.column_tasks * nest.parts
     work = Work(
         task=kernels.frame()["multiply"],
         after=kernels.frame()["gather_parts"] if nest.parts > 1 else 0,
-        tasks=ceil_div(problem.matrices, tasks.items)
-        * nest.row_tasks
-        * nest.column_tasks
-        * nest.parts,
+        tasks=ceil_div(problem.matrices, tasks.items) * pieces,
         threads=tasks.threads,
         scratch=plan.scratch,
         unlock=tasks.cycles > _UNLOCK_CYCLES,
@@ -76,190 +62,3 @@ def load(plan: Plan, openmp_user: str | None = None) -> bytes:
     for axis in reversed(range(len(problem.batch))):
         strides += [problem.batch[axis], *(tensor.batch[axis] for tensor in problem.tensors)]
     return runtime.words((*work, *nest, *strides))
-
-
-class _Layouts:
-    """Where a, b and the sums lie for the tile. Each part fills its own fields of the nest."""
-
-    def __init__(self, isa: Isa, method: Method, tasks: Tasks) -> None:
-        self.isa, self.method, self.tasks, self.problem = isa, method, tasks, method.problem
-        self.block_k = min(method.block_k, round_up(tasks.k, 16))
-        unit = math.lcm(method.tile_columns, method.b.source.width)
-        self.block_columns = even_share(tasks.columns, method.block_columns, unit)
-        self.height = tasks.rows + method.flipped * method.tile_rows  # with the strip of zeros
-        self.depth = 1 if method.along_k else method.instruction.depth
-        self.lanes = 1 if method.along_k else isa.lanes(method.instruction.sums)
-        self.band = self.strips_in_a_band()
-        self.fields: dict[str, int] = dict.fromkeys(Nest._fields, 0)
-        self.kernels: dict[str, KernelSpec] = {}
-        self.scratch = 0
-
-    def plan(self) -> Plan:
-        method, problem, tasks = self.method, self.problem, self.tasks
-        self.fields.update(
-            m=problem.m,
-            k=problem.k,
-            n=problem.n,
-            tensors=len(problem.tensors),
-            batch_axes=len(problem.batch),
-            batch_count=problem.matrices,
-            task_items=tasks.items,
-            task_rows=tasks.rows,
-            task_columns=tasks.columns,
-            task_k=tasks.k,
-            row_tasks=ceil_div(problem.m, tasks.rows),
-            column_tasks=ceil_div(problem.n, tasks.columns),
-            parts=max(1, ceil_div(problem.k, tasks.k)),
-            block_k=self.block_k,
-            block_columns=self.block_columns,
-            tile_rows=method.tile_rows,
-            tile_columns=method.tile_columns,
-            band=self.band,
-            flipped=method.flipped,
-        )
-        b, a_step, sums = self.place_b(), self.place_a(), self.place_sums()
-        self.choose_tiles(a_step, b, sums, self.fetch_ahead())
-        if self.scratch > runtime.SCRATCH_BYTES:
-            raise AssertionError(f"a plan needs {self.scratch} bytes of scratch: {method}")
-        return Plan(self.isa, method, tasks, self.kernels, Nest(**self.fields), self.scratch)
-
-    def strips_in_a_band(self) -> int:
-        """Enough to pay for calling the kernels, where a strip is little work."""
-        method, problem = self.method, self.problem
-        share = method.tile_rows / problem.m * min(1, self.block_columns / problem.n)
-        cycles = method.cycles * share / max(1, ceil_div(problem.k, self.block_k))
-        sums = method.tile_rows * self.block_columns * problem.types.sums.size
-        return max(1, min(int(_BAND_CYCLES / cycles), system.caches().level1 // 4 // sums))
-
-    def reserve(self, size: int) -> int:
-        start, self.scratch = self.scratch, self.scratch + round_up(size, CACHE_LINE)
-        return start
-
-    def place_b(self) -> Source:
-        """Gives b as the tile finds it."""
-        (source, dtype, packed, _), b = self.method.b, self.problem.tensors[1]
-        if panels := self.problem.packing:
-            shift = source.width.bit_length() - 1
-            self.fields.update(b_block=panels.block, b_line=panels.panel, b_shift=shift)
-            vector = panels.panel
-        else:
-            self.fields.update(b_block=self.block_k * b.row, b_line=b.column)
-            vector = self.lanes * b.column
-        if packed:
-            self.kernels["pack_b"] = PackSpec(source, dtype, self.lanes, self.depth)
-            source = Source(dtype, "panels", False, self.lanes, self.depth)
-            vector = padded(self.block_k * self.lanes * dtype.size)
-            self.reserve(vector * ceil_div(self.block_columns, self.lanes))
-        tile = vector * self.method.tile_columns // self.lanes
-        self.fields.update(b_vector=vector, b_step=b.row, b_tile=tile)
-        return source
-
-    def place_a(self) -> int | None:
-        """Gives a's step along K, if that is one of the few that tiles are compiled for."""
-        (source, dtype, packed, _), a = self.method.a, self.problem.tensors[0]
-        rows, unit = self.method.tile_rows, self.depth * dtype.size
-        if not packed:
-            self.fields.update(a_strip=rows * a.row, a_row=a.row, a_step=a.column)
-            return unit if source.order == "k" else None
-        width = rows if source.order == "lines" and not self.method.along_k else 1
-        self.kernels["pack_a"] = PackSpec(source, dtype, width, self.depth, self.method.flipped)
-        panel = padded(self.block_k * width * dtype.size)
-        self.fields.update(
-            a_strip=panel * rows // width,
-            a_row=panel if width == 1 else unit,
-            a_step=width * unit,
-            a_panel=panel,
-            a_scratch=self.reserve(panel * ceil_div(self.height, width)),
-        )
-        return width * unit
-
-    def place_sums(self) -> DType:
-        """Gives the type that sums are stored in."""
-        method, problem, tasks = self.method, self.problem, self.tasks
-        blocks, parts = ceil_div(tasks.k, self.block_k), self.fields["parts"]
-        dtype = problem.types.sums
-        if dtype == FLOAT32 and blocks > _MAX_FLOAT32_BLOCKS:
-            dtype = FLOAT64
-        result, *inputs = problem.tensors[2:]
-        accesses = tuple(_access(tensor, problem.n) for tensor in (result, *inputs))
-        plain = len(problem.program.steps) == 1 and not problem.types.checked
-        # The result can hold unfinished sums, unless an input may be that very memory.
-        direct = accesses[0] == (dtype, False, "unit") and parts == 1 and not method.flipped
-        direct &= plain or (blocks > 1 and all(tensor[2:5] != result[2:5] for tensor in inputs))
-        if not (direct and plain):
-            types = problem.types._replace(sums=dtype)
-            self.kernels["finish"] = FinishSpec(
-                problem.program, types, accesses, parts > 1, method.flipped
-            )
-        self.fields.update(direct=direct, sums_size=dtype.size, sums_row=result.row)
-        if not direct:
-            reused = blocks == parts == 1
-            row = padded((self.block_columns if reused else tasks.columns) * dtype.size)
-            part = row * ((self.band + 1) * method.tile_rows if reused else self.height)
-            if parts > 1:
-                row = problem.n * dtype.size
-                part = padded(row * self.height)
-            start = self.reserve(part * parts)
-            self.fields.update(reused=reused, sums_row=row, sums_part=part, sums_scratch=start)
-        return dtype
-
-    def fetch_ahead(self) -> int:
-        """Has the first strips fetch the next block of b. Gives the lines for each pass."""
-        method, problem = self.method, self.problem
-        source, b = method.b.source, problem.tensors[1]
-        if method.along_k:  # a few streams that a single strip reads do not keep memory busy
-            return problem.m <= method.tile_rows > 1 and method.tile_columns <= 4
-        if problem.m <= method.tile_rows or self.band > 1:  # a plain stream, or a small b
-            return 0
-        row = method.tile_columns * source.dtype.size * self.depth  # a tile's b, for one step
-        if source.order == "panels":
-            passes = ceil_div(self.block_k, UNROLL * self.depth)
-            tiles = ceil_div(self.block_columns, method.tile_columns)
-            strides = tiles * passes * row, passes * row, row
-        elif source.order == "lines" and method.b.packed:
-            row //= self.depth
-            strides = b.row, row, UNROLL * self.depth * b.row
-        else:
-            return 0
-        names = "ahead_strip", "ahead_tile", "ahead_pass"
-        self.fields.update(
-            zip(names, strides, strict=True),
-            ahead_strips=UNROLL * self.depth if source.order == "lines" else UNROLL + 1,
-        )
-        return ceil_div(row, CACHE_LINE)
-
-    def choose_tiles(self, a_step: int | None, b: Source, sums: DType, prefetch: int) -> None:
-        """The full tile, and one for each edge that the tasks have."""
-        method, problem, rows = self.method, self.problem, self.method.tile_rows
-        heights = {min(self.tasks.rows, problem.m), (problem.m - 1) % self.tasks.rows + 1}
-        heights = {height + method.flipped for height in heights}
-        edges = {height % rows for height in heights} - {0}
-        # A flipped a may leave two heights of edge; the taller serves both, on padding.
-        strips = (rows if max(heights) >= rows else 0, max(edges, default=0))
-        full = method.tile_columns if problem.n >= method.tile_columns else 0
-        for i, height in enumerate(strips):
-            for j, width in enumerate((full, problem.n % method.tile_columns)):
-                if not height or not width:
-                    continue
-                a = method.a.dtype if method.a.packed else method.a.source.dtype
-                if method.along_k:
-                    chains = 4 if rows * method.tile_columns <= 2 else 1
-                    spec: KernelSpec = DotSpec(
-                        method.instruction, height, width, chains, a, b.dtype, sums, bool(prefetch)
-                    )
-                else:
-                    spec = TileSpec(
-                        *(method.instruction, height, ceil_div(width, self.lanes), a, a_step),
-                        *(b, method.b.dtype, sums, width % self.lanes > 0, prefetch),
-                    )
-                self.kernels[f"tile_{i}{j}"] = spec
-
-
-def _access(tensor: Matrices, n: int) -> Access:
-    if tensor.by_value:
-        columns = "value"
-    elif tensor.column == tensor.dtype.size or n == 1:
-        columns = "unit"
-    else:
-        columns = "any" if tensor.column else "zero"
-    return Access(tensor.dtype, tensor.swapped, columns)
