@@ -21,6 +21,8 @@ _CALL_CYCLES = 55  # for the nest to call a kernel
 _NEAR = 4 * CACHE_LINE  # the prefetcher follows a stride up to here as if it were a stream
 _STREAMS = 8  # rows of b to read side by side: the ways of a cache, so they cannot collide
 _MOST_LEVEL2 = 2 << 20  # a larger one is shared among cores
+_PAGE = 4096
+_WIDE = 1024
 _NARROW = 64  # a result with more rows and columns than this fills any vector well
 _DOT_BLOCK_BYTES = 16 << 10  # of a strip of a: half a level-1 cache
 
@@ -96,6 +98,8 @@ class _Ways:
             a_type, b_type = (UINT8, INT8) if signed else (INT8, UINT8)
 
         in_place = a.dtype == a_type and not a.swapped and self.is_near(self.a_step)
+        # Rows a page apart share a set of the level-1 cache; a wide result repays copying them.
+        in_place &= self.problem.tensors[0].row % _PAGE > 0 or min(self.m, self.n) < _WIDE
         in_place &= depth == 1 or (a.order == "k" and k % depth == 0)
         left = Operand(a, a_type, False, 0) if in_place else self.packed_a(a_type, a.order)
         rows, vectors = self.m + _is_flipped(instruction, left), ceil_div(self.n, lanes)
@@ -145,6 +149,7 @@ class _Ways:
         dtype, span = instruction.operand, isa.lanes(instruction.operand)
         reads = Reads(1.5, 0.3 * (self.b.dtype != dtype))
         tile = best_tile(isa, instruction, m, n, reads)
+        tile = Tile(tile.rows, min(tile.vectors, _STREAMS - 2))  # a and the sums need ways too
 
         def is_ready(source: Source, uses: int) -> bool:
             return (
@@ -178,10 +183,10 @@ class _Ways:
         block_k: int,
         cycles: float,
     ) -> Method:
-        """A block of b takes half the level-2 cache; a quarter, if few strips will reuse it
+        """A block of b takes three eighths of the level-2 cache; a quarter, if few strips will reuse it
         and the next must be fetched beside it."""
         columns = tile.vectors * lanes
-        room = min(self.caches.level2, _MOST_LEVEL2) // (2 if self.m > 16 * tile.rows else 4)
+        room = min(self.caches.level2, _MOST_LEVEL2) // 8 * (3 if self.m > 16 * tile.rows else 2)
         most = room // (block_k * (b.dtype if b.packed else b.source.dtype).size)
         if self.m <= tile.rows and not b.packed:  # nothing is reused, so only the sums need room
             most = self.caches.level1 // (tile.rows * instruction.sums.size)
