@@ -30,6 +30,7 @@ def runnable(isa):
     native = isas.best(compiler.host_features())
     return isa._replace(
         features=native.features,
+        look_up="",
         register="",  # none here holds such a vector
         masked_from=native.masked_from,  # LLVM would spend seconds emulating each wider mask
         instructions=tuple(row._replace(intrinsic="") for row in isa.instructions),

@@ -26,7 +26,7 @@ def test_the_demonstration():
 
 
 def test_the_benchmark():
-    options = "--types", "int8", "--classes", "tiny", "--peers", "numpy", "--turns", "1"
+    options = "--types", "int8", "--classes", "tiny", "--peers", "numpy", "--extras", "startup"
     printed = output_of("-m", "tilemul.bench", *options)
     assert re.search(r"\| tiny +\| 4x4x4 .*\| numpy ", printed)
     assert "Import and first call" in printed

@@ -29,7 +29,7 @@ def planned(target, m, k, n, dtype, orders="CC", threads=2, fused=False):
     bias, activation = (np.ones(1, dtype), "gelu") if fused else (None, None)
     program, names, forms, _, _ = record(None, bias, None, activation, None)
     operands = form(m, k, orders[0]), form(k, n, orders[1])
-    problem = state(Request(*operands, None, None, None, program, forms, names)).problem
+    problem = state(Request(*operands, None, None, None, None, program, forms, names)).problem
     return plan.plan(target, problem, threads)
 
 

@@ -152,7 +152,7 @@ def test_a_child_forked_by_a_handler_abandons_the_call_that_it_interrupted():
 
 def test_a_plan_made_during_a_call_does_not_outlive_a_new_thread_count():
     a = np.ones((300, 300), "f")
-    call = planned(2, read(a, "a")[0], read(a, "b")[0], None, None, None, Program(), (), ())
+    call = planned(2, read(a, "a")[0], read(a, "b")[0], None, None, None, None, Program(), (), ())
     tm.set_num_threads(1)
     call.offer_shortcut(a, a, *[None] * 8)
     assert not runtime.shortcuts

@@ -10,9 +10,18 @@ from ..core.dtypes import DTYPES
 
 Array = np.ndarray[Any, Any]
 
-TYPES = ("float32", "float64", "float16", "bfloat16", "int8", "uint8")
+TYPES = ("float32", "float64", "float16", "bfloat16", "int8", "uint8", "w8a8", "w4a8")
+BEYOND_CACHE = 128 << 20  # bytes
+_FORMATS = {"w8a8": "int8", "w4a8": "int4"}  # float32 layers with quantised weights
 INTEGER_SCALE = 2.0**-17  # brings a layer's integer sums into GELU's range
-_TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
+_TOLERANCE = {
+    "float64": 1e-12,
+    "float32": 1e-5,
+    "float16": 2e-3,
+    "bfloat16": 1.5e-2,
+    "w8a8": 0.05,
+    "w4a8": 0.12,
+}
 
 
 class Case(NamedTuple):
@@ -34,12 +43,24 @@ class Case(NamedTuple):
         return self.group == "layer"
 
     @property
+    def format(self) -> str | None:
+        return _FORMATS.get(self.dtype)
+
+    @property
+    def copies(self) -> int:
+        """How many layers a call goes through: with few rows, a model's weights are never warm."""
+        size = self.k * self.n // (2 if self.format == "int4" else 1)
+        return -(-BEYOND_CACHE // size) if self.format and self.m <= 8 else 1
+
+    @property
     def is_integer(self) -> bool:
         return "int" in self.dtype
 
     @property
     def result_dtype(self) -> str:
-        return self.dtype if not self.is_integer else "float32" if self.is_layer else "int32"
+        if self.format or (self.is_integer and self.is_layer):
+            return "float32"
+        return "int32" if self.is_integer else self.dtype
 
     @property
     def operations(self) -> int:
@@ -47,7 +68,7 @@ class Case(NamedTuple):
 
     def data(self) -> tuple[Array, Array, Array]:
         """a and b, each a transposed view where the case says so, and a bias."""
-        rng, dtype = np.random.default_rng(0), DTYPES[self.dtype]
+        rng, dtype = np.random.default_rng(0), DTYPES["float32" if self.format else self.dtype]
 
         def operand(name: str, rows: int, columns: int, size: float) -> Array:
             flip = name in self.transposed
@@ -63,16 +84,21 @@ class Case(NamedTuple):
         bias = rng.standard_normal(self.n).astype("f" if self.is_integer else dtype.to_numpy())
         return operand("a", self.m, self.k, 1), operand("b", self.k, self.n, self.k**-0.5), bias
 
-    def is_right(self, result: Array) -> bool:
-        """Judged on a sample of the rows and columns. Integer results must be exact."""
+    @property
+    def tolerance(self) -> float:
+        """Integer results must be exact."""
+        return _TOLERANCE.get(self.dtype if self.format else self.result_dtype, 0)
+
+    def error(self, result: Array) -> float:
+        """Relative and in norm, against float64, on a sample of the rows and columns."""
         a, b, bias = self.data()
-        rows, columns = slice(None, None, -(-self.m // 32)), slice(None, None, -(-self.n // 64))
+        rows, columns = slice(None, None, -(-self.m // 32)), slice(None, None, -(-self.n // 512))
         expected = a[..., rows, :].astype(float) @ b[..., columns].astype(float)
         if self.is_layer:
             x = expected * (INTEGER_SCALE if self.is_integer else 1) + bias[columns].astype(float)
             expected = x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2
-        error = np.linalg.norm(result[..., rows, columns].astype(float) - expected)
-        return bool(error <= _TOLERANCE.get(self.result_dtype, 0) * np.linalg.norm(expected))
+        found = result[..., rows, columns].astype(float) - (bias[columns] if self.format else 0)
+        return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
 
 STANDARD = (
@@ -107,15 +133,30 @@ STANDARD = (
     Case("layer", 512, 1024, 1024),
     Case("layer", 2048, 64, 256),
 )
+QUANTISED = (
+    Case("1 row", 1, 768, 3072),
+    Case("1 row", 1, 4096, 4096),
+    Case("few rows", 4, 2048, 2048),
+    Case("few rows", 8, 1536, 576),
+    Case("tens of rows", 16, 768, 3072),
+    Case("tens of rows", 64, 4096, 1024),
+    Case("many rows", 128, 384, 1536),
+    Case("many rows", 256, 2048, 2048),
+    Case("many rows", 1024, 1024, 1024),
+)
 
 
-def drawn(seed: int) -> list[Case]:
-    """The standard cases with each size moved by up to half, to check on shapes never tuned to."""
-    rng = random.Random(seed)
+def for_type(dtype: str, seed: int | None) -> list[Case]:
+    """With a seed, each size is moved by up to half, to check on shapes never tuned to."""
+    cases = [x._replace(dtype=dtype) for x in (QUANTISED if dtype in _FORMATS else STANDARD)]
+    if seed is None:
+        return cases
+    rng, unit = random.Random(seed), 32 if dtype in _FORMATS else 1  # as the peers need
 
-    def near(size: int) -> int:
-        return size if size == 1 else max(2, round(size * 1.5 ** rng.uniform(-1, 1)))
+    def near(size: int, unit: int = 1) -> int:
+        return size if size == 1 else max(2, round(size * 1.5 ** rng.uniform(-1, 1) / unit) * unit)
 
     return [
-        x._replace(m=near(x.m), k=near(x.k), n=near(x.n), batch=near(x.batch)) for x in STANDARD
+        x._replace(m=near(x.m), k=near(x.k, unit), n=near(x.n, unit), batch=near(x.batch))
+        for x in cases
     ]

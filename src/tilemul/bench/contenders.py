@@ -1,21 +1,24 @@
-"""Each library's fastest way to run a case. Set-up, compilation and prepacking are not timed.
+"""Each library's fastest way to run a case."""
 
-A contender gives (the call to time, a way to see its result as NumPy), or raises if it cannot.
-"""
-
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import DTYPES
 from ..ops.matmul import matmul
 from ..ops.pack import pack
+from . import quantised
 from .cases import INTEGER_SCALE, Array, Case
-
-Prepared = tuple[Callable[[], Any], Callable[[Any], Array]]
+from .libraries import (
+    OnnxGraph,
+    Prepared,
+    from_torch,
+    import_openvino,
+    in_torch,
+    openvino_request,
+    openvino_tensor,
+)
 
 
 def _tilemul(case: Case, threads: int) -> Prepared:
@@ -39,46 +42,31 @@ def _numpy(case: Case, threads: int) -> Prepared:
     return layer if case.is_layer else product, np.asarray
 
 
-def _in_torch(case: Case, threads: int) -> tuple[Any, ...]:
-    import torch
-
-    torch.set_num_threads(threads)
-    torch.set_grad_enabled(False)
-    return torch, *(
-        torch.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name))
-        for x in case.data()
-    )
-
-
-def _from_torch(result: Any) -> Array:
-    return np.asarray(result.double())
-
-
 def _torch(case: Case, threads: int) -> Prepared:
-    torch, a, b, bias = _in_torch(case, threads)
+    torch, a, b, bias = in_torch(case, threads)
     gelu, weight = torch.nn.functional.gelu, b.mT.contiguous()
     if case.is_integer and case.is_layer:
-        return lambda: gelu(bias.add(torch._int_mm(a, weight.T), alpha=INTEGER_SCALE)), _from_torch
+        return lambda: gelu(bias.add(torch._int_mm(a, weight.T), alpha=INTEGER_SCALE)), from_torch
     if case.is_integer:
-        return lambda: torch._int_mm(a, b), _from_torch
+        return lambda: torch._int_mm(a, b), from_torch
     if case.is_layer:
-        return lambda: gelu(torch.nn.functional.linear(a, weight, bias)), _from_torch
-    return partial(torch.matmul, a, b), _from_torch
+        return lambda: gelu(torch.nn.functional.linear(a, weight, bias)), from_torch
+    return partial(torch.matmul, a, b), from_torch
 
 
 def _onednn(case: Case, threads: int) -> Prepared:
     """Through PyTorch, as `torch.compile` calls it for frozen weights."""
     if not case.is_layer:
         raise NotImplementedError
-    torch, a, b, bias = _in_torch(case, threads)
+    torch, a, b, bias = in_torch(case, threads)
     if case.is_integer:
         weight = torch.ops.onednn.qlinear_prepack(b.T.contiguous(), list(a.shape))
         scales, zeros = torch.ones(case.n), torch.zeros(case.n, dtype=torch.int64)
         given = a, INTEGER_SCALE, 0, weight, scales, zeros, bias, 1.0, 0, torch.float32
-        return partial(torch.ops.onednn.qlinear_pointwise, *given, "gelu", [], "none"), _from_torch
+        return partial(torch.ops.onednn.qlinear_pointwise, *given, "gelu", [], "none"), from_torch
     weight = torch.ops.mkldnn._reorder_linear_weight(b.T.contiguous(), case.m)
     linear = torch.ops.mkldnn._linear_pointwise.default
-    return partial(linear, a, weight, bias, "gelu", [], "none"), _from_torch
+    return partial(linear, a, weight, bias, "gelu", [], "none"), from_torch
 
 
 def _stored(case: Case) -> tuple[Array, Array, Array]:
@@ -104,97 +92,55 @@ def _jax(case: Case, threads: int) -> Prepared:
 
 
 def _onnxruntime(case: Case, threads: int) -> Prepared:
-    import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
-
-    onnxruntime.disable_telemetry_events()
-    a, b, bias = _stored(case)
-    given = {"a": a} if case.is_layer else {"a": a, "b": b}
-    constants = (
-        {"b": b, "bias": bias, "scale": np.array(INTEGER_SCALE, "f")} if case.is_layer else {}
-    )
-    nodes: list[Any] = []
-
-    def node(operation: str, *inputs: str, **attributes: Any) -> str:
-        nodes.append(helper.make_node(operation, inputs, [f"t{len(nodes)}"], **attributes))
-        return f"t{len(nodes) - 1}"
-
-    def described(name: str, x: Array) -> Any:
-        return helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape
-        )
-
+    (a, b, bias), graph = _stored(case), OnnxGraph()
     swap = [*range(a.ndim - 2), a.ndim - 1, a.ndim - 2]
-    operands = [node("Transpose", x, perm=swap) if x in case.transposed else x for x in "ab"]
-    last = node("MatMulInteger" if case.is_integer else "MatMul", *operands)
+    operands = [graph.node("Transpose", x, perm=swap) if x in case.transposed else x for x in "ab"]
+    if case.is_layer:
+        operands[1] = graph.constant(b)
+    last = graph.node("MatMulInteger" if case.is_integer else "MatMul", *operands)
     if case.is_layer:
         if case.is_integer:
-            last = node("Mul", node("Cast", last, to=TensorProto.FLOAT), "scale")
-        last = node("Gelu", node("Add", last, "bias"))
-    result = np.empty((*a.shape[:-2], case.m, case.n), DTYPES[case.result_dtype].to_numpy())
-    graph = helper.make_graph(
-        nodes,
-        "case",
-        [described(*item) for item in given.items()],
-        [described(last, result)],
-        [numpy_helper.from_array(x, name) for name, x in constants.items()],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
-    binding = session.io_binding()
-    for name, x in given.items():
-        binding.bind_cpu_input(name, x)
-    binding.bind_ortvalue_output(last, onnxruntime.OrtValue.ortvalue_from_numpy(result))
-    return partial(session.run_with_iobinding, binding), lambda _, _kept=given: result
+            last = graph.node("Cast", last, to=graph.onnx.TensorProto.FLOAT)
+            last = graph.node("Mul", last, graph.constant(np.array(INTEGER_SCALE, np.float32)))
+        last = graph.node("Gelu", graph.node("Add", last, graph.constant(bias)))
+    return graph.prepared({"a": a} if case.is_layer else {"a": a, "b": b}, [last], case, threads)
 
 
 def _openvino(case: Case, threads: int) -> Prepared:
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing reports home
-    import openvino
-    from openvino import opset13 as op
-
-    def tensor(x: Array) -> Any:
-        if x.dtype.name == "bfloat16":
-            return openvino.Tensor(x.view(np.uint16), x.shape, openvino.Type.bf16)
-        return openvino.Tensor(x, shared_memory=True)
-
-    a, b, bias = arrays = _stored(case)
-    given = [tensor(x) for x in ((a,) if case.is_layer else (a, b))]
-    parameters = [op.parameter(x.shape, x.element_type) for x in given]
-    operands = [*parameters, op.constant(tensor(b))][:2]
+    (a, b, bias), (_, op) = _stored(case), import_openvino()
+    given = [a] if case.is_layer else [a, b]
+    parameters = [op.parameter(x.shape, x.element_type) for x in map(openvino_tensor, given)]
+    operands = [*parameters, op.constant(openvino_tensor(b), shared_memory=False)][:2]
     if case.is_integer:
         operands = [op.convert(x, np.float32) for x in operands]
     last = op.matmul(*operands, "a" in case.transposed, "b" in case.transposed)
     if case.is_layer:
         if case.is_integer:
             last = op.multiply(last, np.float32(INTEGER_SCALE))
-        last = op.gelu(op.add(last, op.constant(tensor(bias))), "erf")
+        last = op.gelu(op.add(last, op.constant(openvino_tensor(bias), shared_memory=False)), "erf")
     elif case.is_integer:
         last = op.convert(last, np.int32)
     settings = {"INFERENCE_NUM_THREADS": threads, "EXECUTION_MODE_HINT": "ACCURACY"}
-    model = openvino.Core().compile_model(openvino.Model([last], parameters), "CPU", settings)
-    request = model.create_infer_request()
-    request.set_input_tensors(given)
-
-    def seen(_: Any, _kept: Any = arrays) -> Array:
-        return np.asarray(request.get_output_tensor().data).view(
-            DTYPES[case.result_dtype].to_numpy()
-        )
-
-    return partial(request.infer, share_outputs=True), seen
+    return openvino_request([last], parameters, given, case, settings)
 
 
-# By name: the module that must be installed, and the set-up.
-CONTENDERS: dict[str, tuple[str, Callable[[Case, int], Prepared]]] = {
-    "tilemul": ("tilemul", _tilemul),
-    "numpy": ("scipy", _numpy),
-    "torch": ("torch", _torch),
-    "onednn": ("torch", _onednn),
-    "jax": ("jax", _jax),
-    "onnxruntime": ("onnxruntime", _onnxruntime),
-    "openvino": ("openvino", _openvino),
+SetUp = Callable[[Case, int], Prepared]
+
+# By name: the module that must be installed, and the set-ups for plain and for quantised cases.
+CONTENDERS: dict[str, tuple[str, SetUp | None, SetUp | None]] = {
+    "tilemul": ("tilemul", _tilemul, quantised.tilemul),
+    "numpy": ("scipy", _numpy, None),
+    "torch": ("torch", _torch, quantised.torch),
+    "onednn": ("torch", _onednn, None),
+    "jax": ("jax", _jax, None),
+    "onnxruntime": ("onnxruntime", _onnxruntime, quantised.onnxruntime),
+    "openvino": ("openvino", _openvino, quantised.openvino),
+    "ggml": ("ggml", None, quantised.ggml),
 }
+
+
+def prepare(name: str, case: Case, threads: int) -> Prepared:
+    set_up = CONTENDERS[name][2] if case.format else CONTENDERS[name][1]
+    if set_up is None:
+        raise NotImplementedError
+    return set_up(case, threads)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from .cases import Case
-from .contenders import CONTENDERS
+from .contenders import prepare
 
 _TURN_SECONDS = 0.04
 _HOPELESS_SECONDS = 0.5  # some peers' plain loops would take minutes on a large case
@@ -23,6 +23,7 @@ _HOPELESS_SECONDS = 0.5  # some peers' plain loops would take minutes on a large
 class Result(NamedTuple):
     case: Case
     seconds: dict[str, float]
+    errors: dict[str, float]
     absent: dict[str, str]  # why a contender has no time: "unsupported", "wrong" or "slow"
 
     @property
@@ -40,14 +41,14 @@ def race(cases: Iterable[Case], names: list[str], threads: int, turns: int) -> I
     with ExitStack() as stack:
         runners = {name: stack.enter_context(_Runner(name, threads)) for name in names}
         for case in cases:
-            absent = {name: why for name, runner in runners.items() if (why := runner.ask(case))}
+            answers = {name: runner.ask(case) for name, runner in runners.items()}
+            absent = {name: why for name, why in answers.items() if isinstance(why, str)}
             if "tilemul" in absent:
                 raise RuntimeError(f"tilemul is {absent['tilemul']} on {case.dtype} {case}")
-            running = [name for name in names if name not in absent]
-            times = [[runners[name].ask("time") for name in running] for _ in range(turns)]
-            yield Result(
-                case, dict(zip(running, map(min, zip(*times, strict=True)), strict=True)), absent
-            )
+            errors = {name: error for name, error in answers.items() if name not in absent}
+            times = [{name: runners[name].ask("time") for name in errors} for _ in range(turns)]
+            seconds = {name: min(turn[name] for turn in times) for name in errors}
+            yield Result(case, seconds, errors, absent)
 
 
 class _Runner:
@@ -84,16 +85,17 @@ def _serve(name: str, threads: int, pipe: Any) -> None:
                 pipe.send("slow")
                 continue
             try:
-                call, seen = CONTENDERS[name][1](case, threads)
+                call, seen = prepare(name, case, threads)
                 result = seen(call())
             except Exception:  # each library has its own way to refuse a type
                 if name == "tilemul":
                     raise
                 pipe.send("unsupported")
                 continue
-            pipe.send(None if case.is_right(result) else "wrong")
+            error = case.error(result)
+            pipe.send(error if error <= case.tolerance else "wrong")
         else:
-            seconds = _best_time(call)
+            seconds = _best_time(call) / case.copies
             if case.operations > 1e7:
                 rates[case.dtype] = max(rates.get(case.dtype, 0), case.operations / seconds)
             pipe.send(seconds)

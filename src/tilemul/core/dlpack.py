@@ -9,7 +9,7 @@ _DEVICE_NAMES = {
     **{15: "webgpu", 16: "hexagon", 17: "maia", 18: "trainium"},
 }
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL_CODE = 6
+_BYTE_NAMES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 _READ_ONLY_OR_COPIED = 0b11
 
 
@@ -93,8 +93,8 @@ def borrow(producer: Any) -> Borrowed:
     else:
         raise BufferError("its __dlpack__ returned no unused DLPack capsule")
 
-    if (tensor.code, tensor.bits, tensor.lanes) == (_BOOL_CODE, 8, 1):
-        dtype = "bool"
+    if tensor.code in _BYTE_NAMES and (tensor.bits, tensor.lanes) == (8, 1):
+        dtype = _BYTE_NAMES[tensor.code]
     elif tensor.code in _TYPE_NAMES and tensor.lanes == 1:
         dtype = f"{_TYPE_NAMES[tensor.code]}{tensor.bits}"
     else:

@@ -25,10 +25,8 @@ class DType(NamedTuple):
         return self.limits[0] <= low and high <= self.limits[1]
 
     def to_numpy(self) -> np.dtype[Any]:
-        if self == BFLOAT16:
-            import ml_dtypes  # slow to import, and needed for this type alone
-
-            return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
+        if self in (BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2):
+            import ml_dtypes  # noqa: F401  # slow; it teaches NumPy these names
         return np.dtype(self.name)
 
 
@@ -36,12 +34,13 @@ FLOAT16, FLOAT32, FLOAT64 = (DType(f"float{8 * n}", "f", n) for n in (2, 4, 8))
 INT8, INT16, INT32, INT64 = (DType(f"int{8 * n}", "i", n) for n in (1, 2, 4, 8))
 UINT8, UINT16, UINT32, UINT64 = (DType(f"uint{8 * n}", "u", n) for n in (1, 2, 4, 8))
 BFLOAT16 = DType("bfloat16", "f", 2)
+FLOAT8_E4M3, FLOAT8_E5M2 = DType("float8_e4m3fn", "f", 1), DType("float8_e5m2", "f", 1)
 BOOL = DType("bool", "b", 1)
 
 DTYPES = {
     dtype.name: dtype
     for dtype in (
-        *(FLOAT64, FLOAT32, BFLOAT16, FLOAT16),
+        *(FLOAT64, FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3, FLOAT8_E5M2),
         *(INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, BOOL),
     )
 }

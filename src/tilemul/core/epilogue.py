@@ -4,7 +4,7 @@ Scale, bias, residual, the activation and the user's function are recorded on a 
 holds no values: numbers and arrays are its inputs, so changing them compiles nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -40,6 +40,12 @@ class Program(NamedTuple):
 
     steps: tuple[Step, ...] = (("sums",),)
     traced: bool = False  # whether the user gave a function, which makes the arithmetic float
+    corrections: int = 0  # so many pairs of inputs lead; their products come off the sums first
+    offset: bool = False  # whether the last input is added after rounding to an integer
+
+    @property
+    def is_empty(self) -> bool:
+        return len(self.steps) == 1 and not self.corrections and not self.offset
 
 
 class Recording(NamedTuple):
@@ -55,10 +61,21 @@ class Recording(NamedTuple):
 _NOTHING = Recording()
 
 
-def record(scale: Any, bias: Any, residual: Any, activation: Any, epilogue: Any) -> Recording:
-    if scale is bias is residual is activation is epilogue is None:
+def record(
+    scale: Any,
+    bias: Any,
+    residual: Any,
+    activation: Any,
+    epilogue: Any,
+    corrections: Sequence[tuple[str, Any, Any]] = (),
+    offset: int | None = None,
+) -> Recording:
+    if scale is bias is residual is activation is epilogue is offset is None and not corrections:
         return _NOTHING
     tape = Tape()
+    for name, x, y in corrections:
+        tape.read(x, name)
+        tape.read(y, name)
     if scale is not None:
         tape.combine("multiply", scale, "scale")
     if bias is not None:
@@ -69,7 +86,9 @@ def record(scale: Any, bias: Any, residual: Any, activation: Any, epilogue: Any)
         tape.activate(activation)
     if epilogue is not None:
         tape.trace(epilogue)
-    program = Program(tuple(tape.steps), epilogue is not None)
+    if offset is not None:
+        tape.read(offset, "out_zero_point")
+    program = Program(tuple(tape.steps), epilogue is not None, len(corrections), offset is not None)
     return Recording(program, tuple(tape.names), *zip(*tape.inputs, strict=True))
 
 
@@ -116,11 +135,14 @@ class Tape:
         return Symbol(self, step, type(value) not in (float, int) and as_dtype(dtype, name) == BOOL)
 
     def add_input(self, value: Any, name: str) -> int:
+        return self.append("input", self.read(value, name))
+
+    def read(self, value: Any, name: str) -> int:
         if len(self.inputs) == MAX_INPUTS:
             raise ValueError(f"epilogue uses more than {MAX_INPUTS} numbers and arrays")
         self.inputs.append(read_input(value, name))
         self.names.append(name)
-        return self.append("input", len(self.inputs) - 1)
+        return len(self.inputs) - 1
 
     def append(self, *step: Any) -> int:
         if len(self.steps) == MAX_STEPS:

@@ -45,8 +45,8 @@ class Layout(NamedTuple):
             strides.append(0 if size == 1 else stride)
         return Layout(self.dtype, shape, tuple(strides), self.swapped)
 
-    def raw(self, address: int) -> np.ndarray[Any, Any]:
-        """The memory at `address` as an array of uninterpreted elements, which owns nothing."""
+    def raw(self, address: int, owner: object = None) -> np.ndarray[Any, Any]:
+        """The memory at `address` as an array of uninterpreted elements, which keeps `owner`."""
         interface = {
             "version": 3,
             "data": (address, False),
@@ -54,7 +54,7 @@ class Layout(NamedTuple):
             "shape": self.shape,
             "strides": self.strides,
         }
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
     def repeats_elements(self) -> bool:
         """Whether two indices reach the same byte."""

@@ -44,6 +44,7 @@ class Problem(NamedTuple):
     types: Arithmetic
     packing: Any = None  # the back end's own description of b, if that is packed
     tile: tuple[int | None, int | None] = (None, None)  # the register tile asked for
+    precision: str | None = None  # what the operands may be rounded to
 
     @property
     def matrices(self) -> int:

@@ -9,6 +9,7 @@ from .epilogue import Program
 
 _EXACT_OPERATIONS = {"sums", "input", "multiply", "add", "relu"}
 _EXACT_TYPES = (INT32, INT64, DType("int128", "i", 16), DType("int256", "i", 32))
+_SHIFTED = (-255, 255)  # a byte less its zero point
 
 
 class Arithmetic(NamedTuple):
@@ -31,10 +32,10 @@ def arithmetic(
     wide = any(t == FLOAT64 or (not t.is_float and t.size >= 4) for t in (a, b))
     real = FLOAT64 if wide else FLOAT32
     if formatted:
-        return Arithmetic(real, real, asked or (a if a.is_float else FLOAT32))
+        return Arithmetic(real, real, asked or (a if a.is_float and a.size > 1 else FLOAT32))
     if a.is_float and b.is_float:
         wider = a if a == b or a.size > b.size else b if b.size > a.size else FLOAT32
-        return Arithmetic(real, real, asked or wider)
+        return Arithmetic(real, real, asked or (wider if wider.size > 1 else FLOAT32))
     if a.is_float or b.is_float or (UINT64 in (a, b) and "i" in (a.kind, b.kind)):
         sums = FLOAT64 if asked == FLOAT64 else real
         return Arithmetic(sums, sums, asked or real)
@@ -55,10 +56,13 @@ def arithmetic(
             sums = UINT64 if usual.kind == "u" and result != INT64 else INT64
         ranges = [sums.limits]
     else:
-        ranges = [_times(_times(a.limits, b.limits), (k, k))]
+        products = _times(_SHIFTED, _SHIFTED) if program.corrections else _times(a.limits, b.limits)
+        ranges = [_times(products, (k, k))]
         sums = INT32 if INT32.holds(*ranges[0]) else INT64
     if float_step:
         return Arithmetic(sums, real, result)
+    if program.offset:  # which saturates, so a double's 53 bits are plenty
+        return Arithmetic(sums, FLOAT64, result)
 
     # Steps wrap along with wide sums, if that loses nothing of an input. All others are exact.
     if wide and not result.is_float and all(sums.holds(*t.limits) for t in inputs):

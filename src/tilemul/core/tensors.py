@@ -213,6 +213,17 @@ def read_input(x: Any, name: str) -> Tensor:
     return (SCALARS, dtype, (), ()), x, None
 
 
+def as_numpy(x: Any, name: str) -> np.ndarray[Any, Any]:
+    """A tensor of any library as a NumPy array over the same memory."""
+    form, data, owner = read(x, name)
+    layout = layout_of(form, name)
+    if type(data) is not int:
+        return data  # type: ignore[no-any-return]
+    if 0 in layout.shape:  # whose address may be null
+        return np.empty(layout.shape, layout.dtype.to_numpy())
+    return layout.raw(data, owner).view(layout.dtype.to_numpy())
+
+
 def detached(x: Any) -> Any:
     """`x` without its autograd history, if it has one."""
     return x.detach() if _library_of(type(x)) is TORCH else x

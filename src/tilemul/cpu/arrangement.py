@@ -12,13 +12,18 @@ from .specs import (
     CACHE_LINE,
     UNROLL,
     Access,
+    DecodeSpec,
+    DecodingTileSpec,
     DotSpec,
     FinishSpec,
     KernelSpec,
     Nest,
     PackSpec,
+    RoundedTileSpec,
+    RoundingSpec,
     Source,
     TileSpec,
+    rounded_cell_size,
 )
 from .tasks import Tasks
 
@@ -92,7 +97,8 @@ class Arrangement:
             self.fields.update(b_block=self.block_k * b.row, b_line=b.column)
             vector = self.lanes * b.column
         if packed:
-            self.kernels["pack_b"] = PackSpec(source, dtype, self.lanes, self.depth)
+            plain = PackSpec(source, dtype, self.lanes, self.depth)
+            self.kernels["pack_b"] = DecodeSpec(source.cells, dtype) if source.cells else plain
             source = Source(dtype, "panels", False, self.lanes, self.depth)
             vector = padded(self.block_k * self.lanes * dtype.size)
             self.reserve(vector * ceil_div(self.block_columns, self.lanes))
@@ -108,8 +114,14 @@ class Arrangement:
             self.fields.update(a_strip=rows * a.row, a_row=a.row, a_step=a.column)
             return unit if source.order == "k" else None
         width = rows if source.order == "lines" and not self.method.along_k else 1
-        self.kernels["pack_a"] = PackSpec(source, dtype, width, self.depth, self.method.flipped)
-        panel = padded(self.block_k * width * dtype.size)
+        if self.method.rounded and (cells := self.method.b.source.cells):
+            instruction, middle = self.method.instruction, cells.scheme.format.middle
+            self.kernels["pack_a"] = RoundingSpec(source, instruction, cells.length, middle)
+            count = ceil_div(self.block_k, cells.length)
+            width, panel = 1, padded(count * rounded_cell_size(instruction, cells.length))
+        else:
+            self.kernels["pack_a"] = PackSpec(source, dtype, width, self.depth, self.method.flipped)
+            panel = padded(self.block_k * width * dtype.size)
         self.fields.update(
             a_strip=panel * rows // width,
             a_row=panel if width == 1 else unit,
@@ -128,7 +140,7 @@ class Arrangement:
             dtype = FLOAT64
         result, *inputs = problem.tensors[2:]
         accesses = tuple(_access(tensor, problem.n) for tensor in (result, *inputs))
-        plain = len(problem.program.steps) == 1 and not problem.types.checked
+        plain = problem.program.is_empty and not problem.types.checked
         # The result can hold unfinished sums, unless an input may be that very memory.
         direct = accesses[0] == (dtype, False, "unit") and parts == 1 and not method.flipped
         direct &= plain or (
@@ -159,14 +171,15 @@ class Arrangement:
             return problem.m <= method.tile_rows > 1 and method.tile_columns <= 4
         if problem.m <= method.tile_rows or self.band > 1:  # a plain stream, or a small b
             return 0
-        row = method.tile_columns * source.dtype.size * self.depth  # a tile's b, for one step
-        if source.order == "panels":
-            strips = UNROLL + 1  # the last is for the panels' padding
+        if problem.packing:  # `row` is a tile's b, for one step
+            steps = problem.packing.block_k / self.depth
+            row = int(problem.packing.panel / steps * method.tile_columns / source.width)
+            strips = UNROLL + 1  # the last is for what rounding down left
             passes = ceil_div(self.block_k, UNROLL * self.depth)
             tiles = ceil_div(self.block_columns, method.tile_columns)
             strides = tiles * passes * row, passes * row, row
         elif source.order == "lines" and method.b.packed:
-            strips, row = UNROLL * self.depth, row // self.depth
+            strips, row = UNROLL * self.depth, method.tile_columns * source.dtype.size
             strides = b.row, row, strips * b.row
         else:
             return 0
@@ -185,20 +198,26 @@ class Arrangement:
         full = method.tile_columns if problem.n >= method.tile_columns else 0
         for i, height in enumerate(strips):
             for j, width in enumerate((full, problem.n % method.tile_columns)):
-                if not height or not width:
-                    continue
-                a = method.a.dtype if method.a.packed else method.a.source.dtype
-                if method.along_k:
-                    chains = 4 if rows * method.tile_columns <= 2 else 1
-                    spec: KernelSpec = DotSpec(
-                        method.instruction, height, width, chains, a, b.dtype, sums, bool(prefetch)
+                if height and width:
+                    self.kernels[f"tile_{i}{j}"] = self.tile(
+                        height, width, a_step, b, sums, prefetch
                     )
-                else:
-                    spec = TileSpec(
-                        *(method.instruction, height, ceil_div(width, self.lanes), a, a_step),
-                        *(b, method.b.dtype, sums, width % self.lanes > 0, prefetch),
-                    )
-                self.kernels[f"tile_{i}{j}"] = spec
+
+    def tile(
+        self, rows: int, columns: int, a_step: int | None, b: Source, sums: DType, prefetch: int
+    ) -> KernelSpec:
+        method, instruction = self.method, self.method.instruction
+        a = method.a.dtype if method.a.packed else method.a.source.dtype
+        vectors, ragged = ceil_div(columns, self.lanes), columns % self.lanes > 0
+        if method.along_k:
+            chains = 4 if method.tile_rows * method.tile_columns <= 2 else 1
+            return DotSpec(instruction, rows, columns, chains, a, b.dtype, sums, bool(prefetch))
+        if b.cells and method.rounded:
+            return RoundedTileSpec(instruction, b.cells, rows, vectors, sums, ragged)
+        if b.cells:
+            return DecodingTileSpec(b.cells, rows, vectors, a_step, sums, ragged)
+        operands = a, a_step, b, method.b.dtype
+        return TileSpec(instruction, rows, vectors, *operands, sums, ragged, prefetch)
 
 
 def _access(tensor: Matrices, n: int) -> Access:

@@ -20,6 +20,7 @@ class Instruction(NamedTuple):
     accumulates: bool = True  # if not, an add follows, which takes one more register
     rate: float = 2  # a cycle
     latency: int = 4  # cycles from one sum to the next
+    in_halves: bool = False  # sums in a lane's two 16-bit halves, so only for small operands
 
     @property
     def mixes_signs(self) -> bool:
@@ -36,6 +37,7 @@ class Isa(NamedTuple):
     masked_from: int = 16  # the smallest element, in bytes, that has masked loads
     masked_stores: bool = False  # AVX2 has them too, but AMD's take dozens of cycles
     register: str = "v"  # how LLVM's inline assembly asks for a vector register
+    look_up: str = ""  # the intrinsic that picks bytes from a table of 16
 
     @property
     def converts_float16(self) -> bool:
@@ -55,7 +57,12 @@ class Isa(NamedTuple):
             wanted = {FLOAT64}  # 53 bits hold a block's sum exactly
         else:
             wanted = {INT32 if sums.size == 4 else INT64}
-        return next(row for row in self.instructions if row.operand in wanted)
+        return next(row for row in self.instructions if row.operand in wanted and not row.in_halves)
+
+    def instruction_for_levels(self, middle: int) -> Instruction:
+        """For rounded activations, times unsigned bytes that lie around `middle`."""
+        fits = (row for row in self.instructions if row.sums == INT32 and row.depth > 1)
+        return next(row for row in fits if middle < 128 or not row.in_halves)
 
     def instruction_for(self, dtype: DType) -> Instruction:
         """What a product of two matrices of this type uses."""
@@ -70,6 +77,8 @@ _WIDE_INTEGERS = (
 )
 # Bytes are widened to words, because vpmaddubsw saturates.
 _WORD_PAIRS = Instruction("vpmaddwd", INT16, INT32, 2, accumulates=False, rate=1.5, latency=1)
+# It cannot saturate on levels of up to 7 bits.
+_SMALL_BYTES = _WORD_PAIRS._replace(mnemonic="vpmaddubsw", operand=INT8, depth=4, in_halves=True)
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
@@ -91,8 +100,14 @@ ISAS = (
         features=_AVX2,
         vector=32,
         registers=16,
-        instructions=(*_FMA, _WORD_PAIRS._replace(intrinsic="x86.avx2.pmadd.wd"), *_WIDE_INTEGERS),
+        instructions=(
+            *_FMA,
+            _SMALL_BYTES._replace(intrinsic="x86.avx2.pmadd.ub.sw"),
+            _WORD_PAIRS._replace(intrinsic="x86.avx2.pmadd.wd"),
+            *_WIDE_INTEGERS,
+        ),
         masked_from=4,
+        look_up="x86.avx2.pshuf.b",
     ),
     Isa(
         "avx512",
@@ -101,11 +116,13 @@ ISAS = (
         registers=32,
         instructions=(
             *_FMA,
+            _SMALL_BYTES._replace(intrinsic="x86.avx512.pmaddubs.w.512", rate=1),
             _WORD_PAIRS._replace(intrinsic="x86.avx512.pmaddw.d.512", rate=1),
             *_WIDE_INTEGERS,
         ),
         masked_from=1,
         masked_stores=True,
+        look_up="x86.avx512.pshuf.b.512",
     ),
     Isa(
         "avx512_vnni",
@@ -120,6 +137,7 @@ ISAS = (
         ),
         masked_from=1,
         masked_stores=True,
+        look_up="x86.avx512.pshuf.b.512",
     ),
 )
 

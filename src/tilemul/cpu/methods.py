@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import system
-from ..core.dtypes import BOOL, INT8, UINT8, DType
+from ..core.dtypes import BOOL, FLOAT32, INT8, UINT8, DType
 from ..core.problem import Problem
 from .isa import Instruction, Isa
 from .sizes import block_of_k, ceil_div, even_share, round_up, source_of
@@ -23,6 +23,7 @@ _STREAMS = 8  # rows of b to read side by side: the ways of a cache, so they can
 _MOST_LEVEL2 = 2 << 20  # a larger one is shared among cores
 _PAGE = 4096
 _WIDE = 1024
+_DECODE_CYCLES = 1.2  # for a vector of quantised weights
 _NARROW = 64  # a result with more rows and columns than this fills any vector well
 _DOT_BLOCK_BYTES = 16 << 10  # of a strip of a: half a level-1 cache
 
@@ -52,6 +53,10 @@ class Method(NamedTuple):
         return _is_flipped(self.instruction, self.a)
 
     @property
+    def rounded(self) -> bool:
+        return _is_rounded(self.problem)
+
+    @property
     def total_cycles(self) -> float:
         problem = self.problem
         return problem.matrices * (
@@ -60,6 +65,9 @@ class Method(NamedTuple):
 
 
 def methods(isa: Isa, problem: Problem) -> Iterator[Method]:
+    if _is_rounded(problem):  # the only way then, or a row's bits would depend on M
+        yield _Ways(isa, problem.simplified(), False).rounded()
+        return
     # Packed weights fix the order of summation, and a requested tile fixes the form.
     free = problem.packing is None and problem.tile == (None, None)
     for transposed in (False, True)[: 1 + free]:
@@ -72,7 +80,16 @@ def methods(isa: Isa, problem: Problem) -> Iterator[Method]:
 
 
 def _is_flipped(instruction: Instruction, a: Operand) -> bool:
-    return instruction.mixes_signs and a.source.dtype not in (a.dtype, BOOL)
+    return instruction.mixes_signs and {a.source.dtype, a.dtype} == {INT8, UINT8}
+
+
+def _is_rounded(problem: Problem) -> bool:
+    """Whether a is rounded to 8 bits: where that is permitted, and b has levels to multiply."""
+    cells = problem.packing and problem.packing.source.cells
+    if not cells or problem.precision != "int8" or cells.scheme.format.is_float:
+        return False
+    fits = cells.length % 8 == 0 and cells.length <= cells.longest_for_integers(cells.scheme.format)
+    return fits and problem.tensors[0].dtype.is_float and problem.types.sums == FLOAT32
 
 
 class _Ways:
@@ -126,6 +143,8 @@ class _Ways:
         ready = b.order == "panels" and (b.width, b.depth) == (lanes, depth)
         if ready:
             yield False, block_k, Reads(1, decode)
+        if b.cells and dtype == FLOAT32:
+            yield False, block_k, Reads(0.5, _DECODE_CYCLES, spare=4, widest=4)
         if not ready or decode:
             yield True, block_k, Reads()
         if b.order != "lines" or b.swapped:
@@ -141,6 +160,21 @@ class _Ways:
             if self.b_step * self.k <= self.caches.level2:
                 yield False, block_k, reads._replace(loads=reads.loads + 0.5)
             yield False, round_up(_STREAMS, UNROLL * depth), reads
+
+    def rounded(self) -> Method:
+        """Integer sums for each cell, of a rounded to 8 bits and the levels of b."""
+        isa, m, k, cells = self.isa, self.m, self.k, self.b.cells
+        assert cells
+        instruction = isa.instruction_for_levels(cells.scheme.format.middle)
+        vectors, (mr, nr) = ceil_div(self.n, cells.width), self.problem.tile
+        reads = Reads(1.5, 0.4 + 0.6 * (cells.scheme.format.bits in (5, 6)), spare=1, widest=4)
+        tile = best_tile(isa, instruction, m, vectors, reads, (mr, nr and nr / cells.width))
+        left = Operand(self.a, instruction.operand, True, 30 * ceil_div(k, cells.length) + k / 3)
+        block_k = self.problem.packing.block_k
+        cycles = k / instruction.depth * step_cycles(instruction, m, vectors, tile, reads)
+        cycles += 2 * m * vectors * k / cells.length + self.overhead(block_k, m, vectors, tile, 3)
+        right = Operand(self.b, UINT8, False, 0)
+        return self.method(instruction, False, tile, cells.width, left, right, block_k, cycles)
 
     def along_k(self) -> Method:
         """Dot products of lines that run along K: the way where a result has few columns."""
@@ -183,7 +217,7 @@ class _Ways:
         block_k: int,
         cycles: float,
     ) -> Method:
-        """A block of b takes three eighths of the level-2 cache; a quarter, if few strips will reuse it
+        """A block of b takes 3/8 of the level-2 cache; a quarter, if few strips will reuse it
         and the next must be fetched beside it."""
         columns = tile.vectors * lanes
         room = min(self.caches.level2, _MOST_LEVEL2) // 8 * (3 if self.m > 16 * tile.rows else 2)
@@ -234,7 +268,13 @@ class _Ways:
     def cycles_to_pack_b(self, dtype: DType, lanes: int) -> float:
         """One column, into panels."""
         steps = self.k * dtype.size * lanes / self.isa.vector
-        each = {"lines": 2.5, "panels": 1.5, "k": 4.5, "strided": 1.5 * lanes}[self.b.order]
+        each = {
+            "cells": 1 + _DECODE_CYCLES,
+            "lines": 2.5,
+            "panels": 1.5,
+            "k": 4.5,
+            "strided": 1.5 * lanes,
+        }[self.b.order]
         if self.b.order == "k":
             steps = round_up(math.ceil(steps), lanes)
         panels = ceil_div(self.n, lanes) + (self.n % lanes > 0 and self.b.order == "lines")

@@ -4,15 +4,55 @@ A spec holds types and classes of layout, never a size, so a few kernels serve e
 Sizes, strides and kernels' addresses reach native code in a record of 64-bit words.
 """
 
+from itertools import takewhile
 from typing import NamedTuple
 
 from ..core.dtypes import DType
 from ..core.epilogue import Program
+from ..core.formats import Format, Scheme
 from ..core.promotion import Arithmetic
 from .isa import Instruction
 
 CACHE_LINE = 64
 UNROLL = 4  # steps along K in one pass of a tile's loop
+
+
+class Cells(NamedTuple):
+    """The shape of a cell of quantised weights, which cpu/cells.py describes."""
+
+    scheme: Scheme
+    width: int
+    length: int  # along K
+
+    @property
+    def pairs(self) -> int:
+        """Of steps of four along K."""
+        return -(-self.length // 8)
+
+    @property
+    def words(self) -> int:
+        bits = self.scheme.format.bits
+        return 2 * self.pairs if bits == 8 else self.pairs + (bits > 4)
+
+    @property
+    def size(self) -> int:
+        return self.offset("codes") + 4 * self.words * self.width
+
+    def offset(self, name: str) -> int:
+        """Of a field, or of the codes, which come last."""
+        before = takewhile(lambda field: field[0] != name, self.scheme.fields)
+        return self.width * sum(dtype.size for _, dtype in before)
+
+    @staticmethod
+    def longest_for_integers(format: Format) -> int:
+        """Activations are rounded in runs of at most 128, and half a lane must hold its sum."""
+        level = max(map(abs, format.table), default=format.middle)
+        return 128 if format.middle == 128 else 4 * (32767 // (2 * 127 * level))
+
+
+def rounded_cell_size(instruction: Instruction, length: int) -> int:
+    """Bytes of a row of rounded a for one cell; see codegen/rounded.py."""
+    return length * instruction.operand.size + 16
 
 
 class Source(NamedTuple):
@@ -27,6 +67,7 @@ class Source(NamedTuple):
     swapped: bool = False
     width: int = 1
     depth: int = 1
+    cells: Cells | None = None  # for the order "cells"
 
 
 class TileSpec(NamedTuple):
@@ -68,6 +109,44 @@ class PackSpec(NamedTuple):
     watch: bool = False  # reports a finite value that became infinite
 
 
+class DecodeSpec(NamedTuple):
+    """A packer for quantised weights, which decodes them to float panels."""
+
+    cells: Cells
+    dtype: DType
+
+
+class DecodingTileSpec(NamedTuple):
+    """A float32 tile that decodes quantised weights in its registers."""
+
+    cells: Cells
+    rows: int
+    vectors: int
+    a_step: int | None
+    sums: DType
+    ragged: bool
+
+
+class RoundingSpec(NamedTuple):
+    """A packer that rounds a to 8 bits, with a scale for each cell."""
+
+    source: Source
+    instruction: Instruction
+    length: int
+    middle: int
+
+
+class RoundedTileSpec(NamedTuple):
+    """A tile that multiplies rounded a by quantised weights as integers."""
+
+    instruction: Instruction
+    cells: Cells
+    rows: int
+    vectors: int
+    sums: DType
+    ragged: bool
+
+
 class Access(NamedTuple):
     """How the epilogue reaches a tensor: "value", or by its column stride "unit", "zero", "any"."""
 
@@ -94,7 +173,25 @@ class PeakSpec(NamedTuple):
     turns: int
 
 
-KernelSpec = TileSpec | DotSpec | PackSpec | FinishSpec | PeakSpec
+class ReadSpec(NamedTuple):
+    """A task that only reads its share of the first tensor, to measure the memory's bandwidth."""
+
+    streams: int
+    length: int  # bytes of each
+
+
+KernelSpec = (
+    TileSpec
+    | DotSpec
+    | DecodingTileSpec
+    | RoundedTileSpec
+    | PackSpec
+    | DecodeSpec
+    | RoundingSpec
+    | FinishSpec
+    | PeakSpec
+    | ReadSpec
+)
 
 
 class Work(NamedTuple):

@@ -21,6 +21,7 @@ class Reads(NamedTuple):
     loads: float = 1  # more where it may straddle two cache lines
     decode: float = 0  # cycles of arithmetic
     spare: int = 0  # registers
+    widest: int = _MAX_SIDE  # vectors in a tile
 
 
 def best_tile(
@@ -55,7 +56,7 @@ def _best_tile(
     tiles = (
         Tile(height, width)
         for height in range(1, min(rows, _MAX_SIDE) + 1)
-        for width in range(1, min(vectors, _MAX_SIDE) + 1)
+        for width in range(1, min(vectors, reads.widest) + 1)
         if height * width + min(height, width) <= free
     )
     return min(tiles, key=merit)

@@ -30,6 +30,7 @@ class Panels(NamedTuple):
     block_k: int
     panel: int  # bytes from one to the next
     block: int
+    group: int = 0  # along K, if there are scales
 
     @property
     def blocks(self) -> int:
@@ -56,7 +57,7 @@ def pack(
     if not storage.size:
         return panels, storage
 
-    _, _, _, width, depth = panels.source
+    width, depth = panels.source.width, panels.source.depth
     source = source_of(b.dtype, b.swapped, n, line_stride, k, k_stride)
     kernel = kernels.address(isa, PackSpec(source, dtype, width, depth, watch=dtype != b.dtype))
     columns = ceil_div(_TASK_ELEMENTS, panels.block_k * width) * width
@@ -78,7 +79,7 @@ def unpack(
     panels: Panels, storage: np.ndarray[Any, Any], columns: np.ndarray[Any, Any]
 ) -> np.ndarray[Any, Any]:
     """Those columns as a (K, len(columns)) array of unsigned integers that hold their bits."""
-    dtype, _, _, width, depth = panels.source
+    dtype, width, depth = panels.source.dtype, panels.source.width, panels.source.depth
     bits, unit = np.dtype(f"u{dtype.size}"), depth * dtype.size
     result = np.empty((panels.k, len(columns)), bits)
     shape = panels.block_k // depth, depth, ceil_div(panels.n, width), width

@@ -6,7 +6,7 @@ and a scalar spreads over a vector's lanes. No instruction carries a fast-math f
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from typing import NamedTuple, Union
 
@@ -35,7 +35,7 @@ class Type(NamedTuple):
 
 
 BIT, U8, U16, U32, U64 = (Type("u", bits) for bits in (1, 8, 16, 32, 64))
-I32, I64 = Type("i", 32), Type("i", 64)
+I16, I32, I64 = (Type("i", bits) for bits in (16, 32, 64))
 F16, F32, F64 = Type("f", 16), Type("f", 32), Type("f", 64)
 POINTER = Type("p", 64)
 
@@ -289,10 +289,10 @@ class Function:
     def address_of(self, name: str) -> Value:
         return Value(self, POINTER, f"@{name}")
 
-    def reserve(self, type: Type, number: int = 1) -> Value:
+    def reserve(self, type: Type, number: int = 1, alignment: int = 8) -> Value:
         """Room on the stack, for the whole call."""
         pointer = Value(self, POINTER, f"%v{next(self._numbers)}")
-        self._stack.append(f"{pointer.name} = alloca {type}, i32 {number}, align 8")
+        self._stack.append(f"{pointer.name} = alloca {type}, i32 {number}, align {alignment}")
         return pointer
 
     def call(self, result: Type | None, target: str | Value, *arguments: Operand) -> Value:
@@ -354,6 +354,12 @@ class Function:
             yield now
             index.value = self.emit(I64, f"add nsw {now}, {self.word(step).name}")
             leave_if(index.value >= stop)
+
+    @contextmanager
+    def turns(self, count: int) -> Iterator[Value]:
+        """A loop of a known length; for one turn, no loop."""
+        with self.loop(0, count) if count > 1 else nullcontext(self.constant(0)) as turn:
+            yield turn
 
     def _label(self) -> str:
         return f"b{next(self._numbers)}"

@@ -10,8 +10,9 @@ from ..core.epilogue import record
 from ..core.stores import OutputStore
 from ..core.tensors import read
 from ..cpu import runtime
+from . import zero_points
 from .call import planned
-from .pack import Packed
+from .packed import Packed
 
 PRECISIONS = ("tf32", "bfloat16", "float8_e4m3fn", "int8")
 
@@ -28,6 +29,9 @@ def matmul(
     activation: str | None = None,
     epilogue: Callable[[Any], Any] | None = None,
     precision: str | None = None,
+    a_zero_point: Any = None,
+    b_zero_point: Any = None,
+    out_zero_point: Any = None,
 ) -> Any:
     """Computes `epilogue(activation(scale * (a @ b) + bias + residual))`, rounded once.
 
@@ -41,7 +45,10 @@ def matmul(
         epilogue: A function of one element of the result, compiled into the kernel. It may use
             arithmetic, comparisons and NumPy's element-wise functions.
         precision: Permits rounding the operands to "tf32", "bfloat16", "float8_e4m3fn" or "int8".
-            The present kernels use no such permission.
+            "int8" is used with quantised weights; otherwise nothing would be gained.
+        a_zero_point, b_zero_point: Taken off 8-bit integer operands. A scalar, or `(M, 1)` for
+            `a` and `(N,)` for `b`.
+        out_zero_point: Added to an integer result after rounding; the result then saturates.
 
     Returns:
         A tensor of `a`'s library, or the tensor given as `out`.
@@ -51,7 +58,8 @@ def matmul(
         OverflowError: If an exact integer result does not fit its type.
     """
     right, kind = (b._storage, b._kind) if type(b) is Packed else (b, None)
-    if epilogue is None:  # a call on NumPy arrays that was seen before needs no more Python
+    plain = epilogue is None and a_zero_point is b_zero_point is out_zero_point is None
+    if plain:  # a call on NumPy arrays that was seen before needs no more Python
         result = runtime.repeat(
             a, right, out, scale, bias, residual, activation, out_dtype, precision, kind
         )
@@ -61,13 +69,21 @@ def matmul(
     if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
         raise ValueError(f"precision is {precision!r}; use one of {', '.join(PRECISIONS)}")
     asked = None if out_dtype is None else as_dtype(out_dtype, "out_dtype")
+    terms, offset = [], None if out_zero_point is None else zero_points.out_offset(out_zero_point)
+    if a_zero_point is not None or b_zero_point is not None:
+        terms = zero_points.corrections(a, b, a_zero_point, b_zero_point, matmul)
     # The owners keep borrowed memory alive until the call ends.
-    program, names, forms, inputs, _owners = record(scale, bias, residual, activation, epilogue)
+    program, names, forms, inputs, _owners = record(
+        scale, bias, residual, activation, epilogue, terms, offset
+    )
     a_form, a_data, _a_owner = read(a, "a")
     b_form, b_data, _b_owner = read(right, "b")
     threads = runtime.get_num_threads()
     if out is None:
-        call = planned(threads, a_form, kind or b_form, None, None, asked, program, forms, names)
+        call = planned(
+            threads, a_form, kind or b_form, None, None, asked, precision, program, forms, names
+        )
+        zero_points.check_offset(offset, call.result.dtype)
         result, data = call.allocate()
         call.run(a_data, b_data, data, *inputs)
         result = call.library.deliver(result, a)
@@ -76,10 +92,13 @@ def matmul(
         if type(out) is OutputStore:
             result, store = out.tensor, (out.spec, out.byte_offset)
         form, data, _out_owner = read(result, "out", write=True)
-        call = planned(threads, a_form, kind or b_form, form, store, asked, program, forms, names)
+        call = planned(
+            threads, a_form, kind or b_form, form, store, asked, precision, program, forms, names
+        )
+        zero_points.check_offset(offset, call.result.dtype)
         form[0].mark_written(result)
         call.run_into(a_data, b_data, data, *inputs)
-    if epilogue is None and type(a) is np.ndarray:
+    if plain and type(a) is np.ndarray:
         call.offer_shortcut(
             a, right, out, scale, bias, residual, activation, out_dtype, precision, kind
         )

@@ -24,6 +24,7 @@ class Request(NamedTuple):
     out: Form | None
     store: tuple[stores.OutputStoreSpec, int] | None  # and its byte offset
     out_dtype: DType | None
+    precision: str | None
     program: Program
     inputs: tuple[Form, ...]
     names: tuple[str, ...]  # of the inputs, for messages
@@ -52,6 +53,8 @@ def state(request: Request) -> Statement:
         asked=out.dtype if out else request.out_dtype,
         formatted=packing is not None and packing.formatted,
     )
+    if request.program.offset and types.result.kind not in "iu":
+        raise TypeError(f"out_zero_point needs an integer out_dtype, and it is {types.result.name}")
     result = out or Layout.contiguous(types.result, shape.visible)
     if request.store:
         placed = stores.place(*request.store, result, shape.full)
@@ -77,7 +80,7 @@ def state(request: Request) -> Statement:
     tensors = tuple(map(Matrices.of, layouts, by_value))
     spec = request.store and request.store[0]
     tile = (spec.mr, spec.nr) if spec else (None, None)
-    problem = Problem(*shape[:4], tensors, request.program, types, packing, tile)
+    problem = Problem(*shape[:4], tensors, request.program, types, packing, tile, request.precision)
     return Statement(problem, result, tuple(layouts))
 
 

@@ -4,25 +4,33 @@ from collections.abc import Callable
 from typing import Any
 
 from ...jit.ir import Module
+from .. import specs
 from ..isa import Isa
-from ..specs import DotSpec, FinishSpec, KernelSpec, PackSpec, PeakSpec, TileSpec
+from .decode import generate_decode, generate_decoding_tile
 from .entry import generate_entries
 from .finish import generate_finish
 from .nest import generate_nest
 from .pack import generate_pack
+from .peak import generate_peak, generate_read
+from .rounded import generate_rounded_tile, generate_rounding
 from .threads import generate_threads
-from .tile import generate_dot, generate_peak, generate_tile
+from .tile import generate_dot, generate_tile
 
 _GENERATORS: dict[type, Callable[[Module, Isa, Any], None]] = {
-    TileSpec: generate_tile,
-    DotSpec: generate_dot,
-    PackSpec: generate_pack,
-    FinishSpec: generate_finish,
-    PeakSpec: generate_peak,
+    specs.TileSpec: generate_tile,
+    specs.DecodingTileSpec: generate_decoding_tile,
+    specs.RoundedTileSpec: generate_rounded_tile,
+    specs.DotSpec: generate_dot,
+    specs.DecodeSpec: generate_decode,
+    specs.RoundingSpec: generate_rounding,
+    specs.PackSpec: generate_pack,
+    specs.FinishSpec: generate_finish,
+    specs.ReadSpec: generate_read,
+    specs.PeakSpec: generate_peak,
 }
 
 
-def kernel_source(isa: Isa, spec: KernelSpec) -> str:
+def kernel_source(isa: Isa, spec: specs.KernelSpec) -> str:
     module = Module(isa.register)
     _GENERATORS[type(spec)](module, isa, spec)
     return str(module)

@@ -1,10 +1,30 @@
 """Converting vectors between element types, with one rounding and no call to a runtime library."""
 
-from ...core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
-from ...jit.ir import F16, F32, F64, I32, I64, U16, U32, Value
+import math
+
+from ...core.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT8_E4M3,
+    FLOAT8_E5M2,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    DType,
+)
+from ...jit.ir import F16, F32, F64, I16, I32, I64, U16, U32, Type, Value
 from ..isa import Isa
 from .elementary import rounded
 from .memory import element_of
+
+# Bits of fraction, the exponent's bias, and the code for overflow: infinity, if there is one.
+_NARROW = {
+    FLOAT16: (10, 15, 0x7C00),
+    BFLOAT16: (7, 127, 0x7F80),
+    FLOAT8_E5M2: (2, 15, 0x7C),
+    FLOAT8_E4M3: (3, 7, 0x7E),
+}
+E4M3_AS_FLOAT16 = 256  # e4m3's bits, moved to float16's places, are this many times too small
 
 
 def convert(isa: Isa, x: Value, old: DType, new: DType) -> Value:
@@ -13,16 +33,21 @@ def convert(isa: Isa, x: Value, old: DType, new: DType) -> Value:
         x = x.differs(0).to(x.type)
     if old == new:
         return x
-    if old in (FLOAT16, BFLOAT16):
-        x, old = _from_float16(isa, x) if old == FLOAT16 else _from_bfloat16(x), FLOAT32
+    if old.is_float and old.size < 4:
+        x, old = _from_narrow(isa, x, old), FLOAT32
     if new == BOOL:
         return x.differs(0).to(element_of(BOOL))
-    if new in (FLOAT16, BFLOAT16):
+    if new.is_float and new.size < 4:
         x = x.to(F32) if old == FLOAT32 or old.size < 4 else _round_to_odd(x.to(F64))
-        return _to_float16(isa, x) if new == FLOAT16 else _to_bfloat16(x)
+        return _to_narrow(isa, x, new)
     if old.is_float and not new.is_float:
         return _saturate(x if new.size < 4 else convert(isa, x, old, FLOAT64), new)
     return x.to(element_of(new))
+
+
+def e4m3_over_256(isa: Isa, x: Value) -> Value:
+    """For values that are not NaN."""
+    return _from_float16(isa, ((x.to(Type("i", 8)).to(I16) << 7) & 0xBF80).to(U16))
 
 
 def _saturate(x: Value, new: DType) -> Value:
@@ -43,14 +68,12 @@ def _round_to_odd(x: Value) -> Value:
     return (toward_zero | back.differs(x).to(U32)).view(F32)
 
 
-def _from_bfloat16(x: Value) -> Value:
-    return (x.to(U32) << 16).view(F32)
-
-
-def _to_bfloat16(x: Value) -> Value:
-    bits = x.view(U32)
-    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return x.equals(x).select(nearest, 0x7FC0).to(U16)
+def _from_narrow(isa: Isa, x: Value, dtype: DType) -> Value:
+    if dtype == BFLOAT16:
+        return (x.to(U32) << 16).view(F32)
+    if dtype == FLOAT8_E4M3:
+        return (x & 0x7F).equals(0x7F).select(math.nan, e4m3_over_256(isa, x) * E4M3_AS_FLOAT16)
+    return _from_float16(isa, x if dtype == FLOAT16 else x.to(U16) << 8)
 
 
 def _from_float16(isa: Isa, x: Value) -> Value:
@@ -62,12 +85,19 @@ def _from_float16(isa: Isa, x: Value) -> Value:
     return ((size < 0x400).select(subnormal, normal) | sign).view(F32)
 
 
-def _to_float16(isa: Isa, x: Value) -> Value:
-    if isa.converts_float16:
+def _to_narrow(isa: Isa, x: Value, dtype: DType) -> Value:
+    if dtype == FLOAT16 and isa.converts_float16:
         return x.to(F16).view(U16)
+    fraction, bias, largest = _NARROW[dtype]
+    dropped, sign = 23 - fraction, 1 << 8 * dtype.size - 1
     size = abs(x)
     bits = size.view(I32)
-    normal = ((bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13).at_most(0x7C00)
-    subnormal = (size + 0.5).view(I32) & 0x7FF  # 0.5's last place is float16's least value
-    finite = (size < 2.0**-14).select(subnormal, normal)
-    return (x.equals(x).select(finite, 0x7E00) | ((x.view(I32) >> 16) & 0x8000)).to(U16)
+    half_to_even = ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)
+    code = (bits - (127 - bias << 23) + half_to_even) >> dropped
+    if dtype != BFLOAT16:  # which has float32's own range
+        # In a sum with this, the last place is the narrow type's least value.
+        shift = size.like(2.0 ** (24 - bias - fraction))
+        subnormal = (size + shift).view(I32) - shift.view(I32)
+        code = (size < 2.0 ** (1 - bias)).select(subnormal, code.at_most(largest))
+    code = x.equals(x).select(code, sign - 1)
+    return (code | ((x.view(I32) >> 31) & sign)).to(element_of(dtype))

@@ -8,7 +8,7 @@ the sums of a flipped row of zeros.
 import operator
 from collections.abc import Callable
 
-from ...core.dtypes import DType
+from ...core.dtypes import FLOAT64, DType
 from ...core.epilogue import Program
 from ...core.functions import DERIVED
 from ...core.problem import RESULT
@@ -16,7 +16,7 @@ from ...jit.ir import BIT, F64, I64, POINTER, Function, Module, Type, Value, Var
 from ..isa import Isa
 from ..specs import Access, FinishSpec, Nest
 from .convert import convert
-from .elementary import Elementary
+from .elementary import Elementary, rounded
 from .memory import element_of, first_lanes, gather, in_order, load, scatter, store
 from .records import Record
 
@@ -72,7 +72,13 @@ def generate_finish(module: Module, isa: Isa, spec: FinishSpec) -> None:
         total = summed(sums + row * sums_row, column, lanes, count)
         if spec.flipped:
             total -= summed(zeros, column, lanes, count)
-        values = [x.read(first_row + row, column, lanes, count, types.steps) for x in inputs]
+
+        def read(tensor: _Strided, dtype: DType) -> Value:
+            return tensor.read(first_row + row, column, lanes, count, dtype)
+
+        for i in range(spec.program.corrections):  # they may wrap, since the total is in range
+            total -= read(inputs[2 * i], types.sums) * read(inputs[2 * i + 1], types.sums)
+        values = [read(x, types.steps) for x in inputs]
         numbers = [x.number.to(F64) if x.access.columns == "value" else None for x in inputs]
         value = _evaluate(spec.program, total.to(element_of(types.steps)), values, numbers)
         if types.checked:
@@ -80,7 +86,12 @@ def generate_finish(module: Module, isa: Isa, spec: FinishSpec) -> None:
             overflowed.value |= (
                 outside if count is None else outside & first_lanes(count, lanes)
             ).any()
-        result.write(first_row + row, column, convert(isa, value, types.steps, types.result), count)
+        dtype = types.steps
+        if spec.program.offset:
+            dtype = dtype if types.result.size < 4 else FLOAT64
+            value = rounded(value.equals(value).select(value, 0)).to(element_of(dtype))
+            value += read(inputs[-1], dtype)
+        result.write(first_row + row, column, convert(isa, value, dtype, types.result), count)
 
     # Several vectors at once, so that the long chains of an activation overlap.
     lanes = max(2, isa.lanes(types.steps))

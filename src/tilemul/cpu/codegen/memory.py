@@ -9,7 +9,7 @@ _PAGE = 4096  # the smallest on any system
 
 
 def element_of(dtype: DType) -> Type:
-    """How a type is held in registers; 16-bit floats and bools are held as their bits."""
+    """How a type is held in registers. Bools and floats under 32 bits are held as their bits."""
     plain = dtype.kind in "iu" or dtype.size >= 4
     return Type(dtype.kind if plain else "u", 8 * dtype.size)
 
@@ -168,7 +168,7 @@ class Reader:
 
     def _from_panel(self, line: Value, step: Value, lanes: int, depth: int) -> Value:
         """Panels are padded with zeros. They may be deeper than is asked for, never shallower."""
-        dtype, _, _, width, stored = self.source
+        dtype, width, stored = self.source.dtype, self.source.width, self.source.depth
         steps = stored // depth
         address = line + step // steps * (width * stored * dtype.size)
         vector = address.load(self.element.vector(lanes * stored))

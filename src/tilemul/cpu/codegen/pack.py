@@ -17,7 +17,7 @@ _ROWS_AT_ONCE = 8  # streams to read together: enough to keep memory busy, and t
 
 
 def generate_pack(module: Module, isa: Isa, spec: PackSpec) -> None:
-    packer = _Packer(module, isa, spec)
+    packer = Packer(module, isa, spec)
     if spec.width == 1:
         packer.copy_lines()
     elif spec.source.order == "k":
@@ -27,7 +27,7 @@ def generate_pack(module: Module, isa: Isa, spec: PackSpec) -> None:
     packer.function.give(packer.overflowed.value.to(I64))
 
 
-class _Packer:
+class Packer:
     def __init__(self, module: Module, isa: Isa, spec: PackSpec) -> None:
         self.isa, self.spec = isa, spec
         self.function = Function(module, "kernel", I64, POINTER, POINTER, *[I64] * 5)

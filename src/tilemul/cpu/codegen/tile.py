@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from ...core.dtypes import DType
 from ...jit.ir import I64, POINTER, Function, Module, Type, Value, Variable
 from ..isa import Instruction, Isa
-from ..specs import CACHE_LINE, UNROLL, DotSpec, Nest, PeakSpec, TileSpec
+from ..specs import CACHE_LINE, UNROLL, DotSpec, Nest, TileSpec
 from .convert import convert
 from .memory import Reader, element_of, exchange, load, store
 from .records import Record
@@ -18,14 +18,17 @@ from .records import Record
 
 def multiply_add(instruction: Instruction, sums: Value, a: Value, b: Value) -> Value:
     """One instruction of the table."""
-    function, depth = sums.function, instruction.depth
+    function, depth = sums.function, a.type.lanes // sums.type.lanes
     if instruction.intrinsic:
         a, b = (b, a) if b.type.kind == "u" else (a, b)  # the unsigned operand comes first
         name = f"llvm.{instruction.intrinsic}"
         if instruction.accumulates:
             return function.call(sums.type, name, sums, a, b)
         # Added in place: LLVM gives each total a new register, and then spills from a full tile.
-        return sums.assembled("vpaddd $2, $0, $0", function.call(sums.type, name, a, b))
+        return sums.assembled(
+            f"vpadd{'w' if instruction.in_halves else 'd'} $2, $0, $0",
+            function.call(sums.type, name, a, b),
+        )
     if depth == 1:
         return a.times_plus(b, sums)
     products = a.to(sums.type) * b.to(sums.type)
@@ -33,7 +36,7 @@ def multiply_add(instruction: Instruction, sums: Value, a: Value, b: Value) -> V
     return sums + sum(others, first)
 
 
-class _Band:
+class Band:
     """The arguments and the outer loops that both kinds of tile share."""
 
     def __init__(self, module: Module, isa: Isa, sums: DType) -> None:
@@ -51,11 +54,20 @@ class _Band:
         """Gives each tile's rows of a, its b, its sums and what it should fetch ahead."""
         nest = self.nest
         with self.function.loop(0, self.strips) as strip:
-            a_rows = _apart(self.a + strip * nest.a_strip, nest.a_row, rows)
+            a_rows = apart(self.a + strip * nest.a_strip, nest.a_row, rows)
             sums, b_tile = self.sums + strip * rows * self.sums_row, nest.b_tile
             with self.function.loop(0, self.count) as tile:
                 tile_sums = sums + tile * (columns * self.stored.bits // 8)
                 yield a_rows, self.b + tile * b_tile, tile_sums, self.ahead + tile * self.ahead_tile
+
+    def keep_vectors(self, sums: Value, rows: list[list[Value]], ragged: bool) -> None:
+        lanes, last = rows[0][0].type.lanes, len(rows[0]) - 1
+        pieces = [
+            (row, i * lanes, vector, self.extra % lanes if ragged and i == last else None)
+            for row, vectors in enumerate(rows)
+            for i, vector in enumerate(vectors)
+        ]
+        self.keep(sums, pieces)
 
     def keep(self, sums: Value, pieces: list[tuple[int, int, Value, Value | None]]) -> None:
         """Stores each (row, column, vector, lanes to keep), added to what is there if continued."""
@@ -71,7 +83,7 @@ class _Band:
 
 def generate_tile(module: Module, isa: Isa, spec: TileSpec) -> None:
     """Each step broadcasts a value from each row of a, against vectors along b's columns."""
-    band = _Band(module, isa, spec.sums)
+    band = Band(module, isa, spec.sums)
     function, instruction = band.function, spec.instruction
     lanes, depth = isa.lanes(instruction.sums), instruction.depth
     reader = Reader(isa, spec.b, band.b_vector, band.b_step)
@@ -84,7 +96,7 @@ def generate_tile(module: Module, isa: Isa, spec: TileSpec) -> None:
 
     with band.tiles(spec.rows, spec.vectors * lanes) as (a_rows, b, sums, ahead):
         totals = [[Variable(zero) for _ in counts] for _ in a_rows]
-        b_lines = _apart(b, b_vector, spec.vectors)
+        b_lines = apart(b, b_vector, spec.vectors)
 
         def advance(step: Value, k: Value | None = None) -> None:
             def from_a(row: int) -> Value:
@@ -95,7 +107,7 @@ def generate_tile(module: Module, isa: Isa, spec: TileSpec) -> None:
                 stored = reader.step(b_lines[i], step, lanes, depth, counts[i], k)
                 return convert(isa, stored, spec.b.dtype, spec.b_operand)
 
-            _update(instruction, totals, from_a, from_b)
+            update(instruction, totals, from_a, from_b)
 
         for row in range(spec.rows):
             for offset in range(0, spec.vectors * lanes * spec.sums.size, CACHE_LINE):
@@ -111,23 +123,18 @@ def generate_tile(module: Module, isa: Isa, spec: TileSpec) -> None:
         if depth > 1 and not in_panels:
             with function.when(steps * depth < band.k):
                 advance(steps, band.k)
-        pieces = [
-            (row, i * lanes, total.value, counts[i])
-            for row in range(spec.rows)
-            for i, total in enumerate(totals[row])
-        ]
-        band.keep(sums, pieces)
+        band.keep_vectors(sums, [[total.value for total in row] for row in totals], spec.ragged)
 
 
 def generate_dot(module: Module, isa: Isa, spec: DotSpec) -> None:
     """Each step multiplies vectors along K; their lanes are added up at the end."""
-    band = _Band(module, isa, spec.sums)
+    band = Band(module, isa, spec.sums)
     function, instruction = band.function, spec.instruction
     lanes, span = isa.lanes(instruction.sums), isa.lanes(instruction.operand)
     zero = function.constant(0, element_of(instruction.sums).vector(lanes))
 
     with band.tiles(spec.rows, spec.columns) as (a_rows, b, sums, _):
-        b_lines = _apart(b, band.b_vector, spec.columns)
+        b_lines = apart(b, band.b_vector, spec.columns)
         chains = [[[Variable(zero) for _ in b_lines] for _ in a_rows] for _ in range(spec.chains)]
 
         def advance(chain: int, k: Value, count: Value | None = None) -> None:
@@ -135,7 +142,7 @@ def generate_dot(module: Module, isa: Isa, spec: DotSpec) -> None:
                 stored = load(isa, line + k * dtype.size, element_of(dtype).vector(span), count)
                 return convert(isa, stored, dtype, instruction.operand)
 
-            _update(
+            update(
                 instruction,
                 chains[chain],
                 lambda row: read(a_rows[row], spec.a),
@@ -164,28 +171,13 @@ def generate_dot(module: Module, isa: Isa, spec: DotSpec) -> None:
         band.keep(sums, pieces)
 
 
-def generate_peak(module: Module, isa: Isa, spec: PeakSpec) -> None:
-    function = Function(module, "kernel", None, POINTER, I64, POINTER, I64)
-    operand, sums = (
-        function.constant(0, element_of(dtype).vector(isa.lanes(dtype)))
-        for dtype in (spec.instruction.operand, spec.instruction.sums)
-    )
-    factor, totals = Variable(operand), [Variable(sums.pinned()) for _ in range(spec.chains)]
-    with function.loop(0, spec.turns):
-        for total in totals:
-            factor.value = factor.value.pinned()  # or one product would serve every chain
-            total.value = multiply_add(spec.instruction, total.value, factor.value, factor.value)
-    for total in totals:
-        total.value.pinned()
-
-
-def _apart(start: Value, stride: Value | int, count: int) -> list[Value]:
+def apart(start: Value, stride: Value | int, count: int) -> list[Value]:
     """Addresses in a register each; LLVM would derive one from another inside the loop."""
     addresses = [start + stride * i for i in range(count)]
     return addresses if isinstance(stride, int) else [address.pinned() for address in addresses]
 
 
-def _update(
+def update(
     instruction: Instruction,
     totals: list[list[Variable]],
     from_a: Callable[[int], Value],

@@ -1,0 +1,32 @@
+"""Tasks that find the hardware's limits: one for arithmetic, and one for memory."""
+
+from ...jit.ir import I64, POINTER, Function, Module, Variable
+from ..isa import Isa
+from ..specs import CACHE_LINE, PeakSpec, ReadSpec
+from .memory import element_of
+from .records import Job, Record
+from .tile import multiply_add
+
+
+def generate_peak(module: Module, isa: Isa, spec: PeakSpec) -> None:
+    function = Function(module, "kernel", None, POINTER, I64, POINTER, I64)
+    operand, sums = (
+        function.constant(0, element_of(dtype).vector(isa.lanes(dtype)))
+        for dtype in (spec.instruction.operand, spec.instruction.sums)
+    )
+    factor, totals = Variable(operand), [Variable(sums.pinned()) for _ in range(spec.chains)]
+    with function.loop(0, spec.turns):
+        for total in totals:
+            factor.value = factor.value.pinned()  # or one product would serve every chain
+            total.value = multiply_add(spec.instruction, total.value, factor.value, factor.value)
+    for total in totals:
+        total.value.pinned()
+
+
+def generate_read(module: Module, isa: Isa, spec: ReadSpec) -> None:
+    function = Function(module, "kernel", None, POINTER, I64, POINTER, I64)
+    job, task, _, _ = function.arguments
+    start = Record(Job, job).pointer("slots").load(POINTER) + task * (spec.streams * spec.length)
+    with function.loop(0, spec.length, CACHE_LINE) as offset:
+        for stream in range(spec.streams):
+            (start + (offset + stream * spec.length)).load().assembled("")

@@ -1,0 +1,1 @@
+"""Weights on disk: safetensors, read and written, and GGUF, read."""

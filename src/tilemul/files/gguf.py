@@ -1,0 +1,163 @@
+"""GGUF files. The `gguf` package reads the container; common types keep their codes and scales.
+
+A matrix is N rows of K, in blocks along K. Each function here takes blocks as (count, bytes), and
+gives the portable form's arrays as (count, numbers in a block).
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core.dtypes import BFLOAT16, FLOAT16
+from ..core.formats import FORMATS, Array, Parts
+from ..ops import packed
+from .common import blaming, require
+
+
+def _half(blocks: Array, at: int) -> Array:
+    return blocks[:, at : at + 2].copy().view("<f2")
+
+
+def _spread(data: Array, bits: int, run: int) -> Array:
+    """Fields of `bits` bits: each `run` bytes give all their lowest fields, then the next."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    fields: Array = (
+        data.reshape(len(data), data.shape[1] // run, 1, run) >> shifts & (1 << bits) - 1
+    )
+    return fields.reshape(len(data), data.shape[1] * 8 // bits)
+
+
+def _q8_0(blocks: Array) -> Parts:
+    return {"scales": _half(blocks, 0), "codes": blocks[:, 2:] ^ 128}
+
+
+def _q4_0(blocks: Array) -> Parts:
+    return {"scales": _half(blocks, 0), "codes": _spread(blocks[:, -16:], 4, 16)}
+
+
+def _q4_1(blocks: Array) -> Parts:
+    return {**_q4_0(blocks), "offsets": _half(blocks, 2)}
+
+
+def _q5_0(blocks: Array) -> Parts:
+    parts = _q4_0(blocks)
+    parts["codes"] |= np.unpackbits(blocks[:, -20:-16], 1, bitorder="little") << 4
+    return parts
+
+
+def _q5_1(blocks: Array) -> Parts:
+    return {**_q5_0(blocks), "offsets": _half(blocks, 2)}
+
+
+def _q4_k(blocks: Array) -> Parts:
+    """Twelve bytes hold eight 6-bit factors of the scale, and eight of the minimum."""
+    first, second, shared = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
+    return {
+        "scales": _half(blocks, 0).repeat(8, 1),
+        "scales_factors": np.hstack([first & 63, first >> 6 << 4 | shared & 15]).view(np.int8),
+        "offsets": -_half(blocks, 2).repeat(8, 1),
+        "offsets_factors": np.hstack([second & 63, second >> 6 << 4 | shared >> 4]).view(np.int8),
+        "codes": _spread(blocks[:, -128:], 4, 32),
+    }
+
+
+def _q5_k(blocks: Array) -> Parts:
+    parts = _q4_k(blocks)
+    parts["codes"] |= _spread(blocks[:, 16:48], 1, 32) << 4
+    return parts
+
+
+def _q6_k(blocks: Array) -> Parts:
+    return {
+        "scales": _half(blocks, 208).repeat(16, 1),
+        "scales_factors": blocks[:, 192:208].view(np.int8),
+        "codes": _spread(blocks[:, :128], 4, 64) | _spread(blocks[:, 128:192], 2, 32) << 4,
+    }
+
+
+def _mxfp4(blocks: Array) -> Parts:
+    scales = np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128)
+    return {"scales": scales.astype(BFLOAT16.to_numpy()), "codes": _spread(blocks[:, 1:], 4, 16)}
+
+
+# By GGUF's name: our format, its group, and how to read a block.
+_COMPACT: dict[str, tuple[str, int, Callable[[Array], Parts]]] = {
+    "Q8_0": ("int8", 32, _q8_0),
+    "Q4_0": ("int4", 32, _q4_0),
+    "Q4_1": ("q4_1", 32, _q4_1),
+    "Q5_0": ("q5_0", 32, _q5_0),
+    "Q5_1": ("q5_1", 32, _q5_1),
+    "Q4_K": ("q4_k", 32, _q4_k),
+    "Q5_K": ("q5_k", 32, _q5_k),
+    "Q6_K": ("q6_k", 16, _q6_k),
+    "IQ4_NL": ("iq4_nl", 32, _q4_0),
+    "MXFP4": ("mxfp4", 32, _mxfp4),
+}
+
+
+def load(path: Path) -> dict[str, Any]:
+    gguf = require("gguf")
+
+    class Reader(gguf.GGUFReader):  # type: ignore[name-defined,misc]
+        """The package's own reader takes a short read for data, and names no tensor."""
+
+        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+            end = int(offset) + np.dtype(dtype).itemsize * int(count)
+            if not offset <= end <= len(self.data):
+                raise ValueError(f"the file is truncated, at {len(self.data)} of its {end} bytes")
+            return super()._get(offset, dtype, count, override_order)
+
+        def _build_tensors(self, start: int, fields: list[Any]) -> None:
+            found = []
+            for field in fields:
+                with blaming(path, field.name):
+                    super()._build_tensors(start, [field])
+                    found += self.tensors  # type: ignore[has-type]
+            self.tensors = found
+
+    weights: dict[str, Any] = {}
+    with blaming(path):
+        reader = Reader(path)
+    in_order = sorted(reader.tensors, key=lambda tensor: tensor.data_offset)
+    ends = [tensor.data_offset for tensor in in_order[1:]] + [len(reader.data)]
+    room = {
+        tensor.name: end - tensor.data_offset for tensor, end in zip(in_order, ends, strict=False)
+    }
+    for tensor in reader.tensors:
+        with blaming(path, tensor.name, NotImplementedError):
+            if tensor.name in weights:
+                raise ValueError("it is there twice")
+            if tensor.n_bytes > room[tensor.name]:
+                raise ValueError(
+                    f"its shape needs {tensor.n_bytes} bytes, and it has {room[tensor.name]}"
+                )
+            if reader.byte_order == "S" and tensor.data.dtype == np.uint8:
+                raise ValueError(
+                    f"{tensor.tensor_type.name} in the other byte order is not supported"
+                )
+            weights[tensor.name] = _tensor(gguf, tensor)
+    return weights
+
+
+def _tensor(gguf: Any, tensor: Any) -> Any:
+    kind, data = tensor.tensor_type.name, np.asarray(tensor.data)
+    is_matrix = data.ndim == 2
+    if is_matrix and kind in _COMPACT:
+        (k, n), (name, group, read) = map(int, tensor.shape), _COMPACT[kind]
+        length, size = gguf.GGML_QUANT_SIZES[tensor.tensor_type]
+
+        def columns(run: slice) -> Parts:
+            rows = data[run]
+            parts = read(rows.reshape(-1, size)).items()
+            return {key: x.reshape(len(rows), k // length * x.shape[1]).T for key, x in parts}
+
+        return packed.quantised(FORMATS[name], group, (k, n), columns)
+    if kind == "BF16":
+        data = data.view(BFLOAT16.to_numpy())
+    elif data.dtype == np.uint8:
+        data = gguf.dequantize(data, tensor.tensor_type)
+    if is_matrix:
+        return packed.plain(data.T, {"F16": FLOAT16, "BF16": BFLOAT16}.get(kind))
+    return data.astype(data.dtype.newbyteorder("="))  # a copy, so that the file may change

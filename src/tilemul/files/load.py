@@ -1,0 +1,21 @@
+"""`load`: tells the kind of a file by its first bytes."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from . import gguf, safetensors
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Reads a safetensors or GGUF file, as `{name: Packed or NumPy array}`.
+
+    Plain safetensors tensors come as they are stored. A GGUF matrix comes as a `Packed` (K, N).
+
+    Raises:
+        ValueError: If the file is damaged, naming it and the tensor.
+    """
+    path = Path(path)
+    with path.open("rb") as file:
+        is_gguf = file.read(4) == b"GGUF"
+    return gguf.load(path) if is_gguf else safetensors.load(path)

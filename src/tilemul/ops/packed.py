@@ -1,0 +1,203 @@
+"""`Packed`: weights laid out once for the kernels, and their portable form."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ..core import formats, tensors
+from ..core.dtypes import BFLOAT16, FLOAT16, DType, as_dtype
+from ..core.formats import FORMATS, Array, Format, Parts, Scheme
+from ..core.stores import as_integer
+from ..cpu import cells, weights
+from .codes import portable
+
+PLAIN_FORMATS = {dtype.name: dtype for dtype in (BFLOAT16, FLOAT16)}
+
+
+class Packed:
+    """An immutable snapshot of a (K, N) matrix, to pass to `matmul` as `b`.
+
+    `pack`, `Packed.from_codes` and `load` make them.
+    """
+
+    __slots__ = ("_kind", "_storage", "_sums")
+    _kind: weights.Panels
+    _storage: Array
+    _sums: list[Array]
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise TypeError("a Packed is made by tilemul.pack")
+
+    @staticmethod
+    def from_codes(
+        codes: Any, format: Any, scales: Any, zero_points: Any = None, *, group: int | None = None
+    ) -> "Packed":
+        """Weights that were quantised elsewhere: each is `(code - zero_point) * scale`.
+
+        `codes` are integers (K, N) in the range of `format`, "int8" or "int4"; in an unsigned array
+        they may use the unsigned range. `scales` and `zero_points` have the shape (N,), or
+        (ceil(K / group), N).
+        """
+        return quantised(*portable(codes, format, scales, zero_points, group))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._kind.k, self._kind.n
+
+    @property
+    def format(self) -> str | None:
+        if layout := self._kind.source.cells:
+            return layout.scheme.format.name
+        return self._kind.source.dtype.name if self._kind.formatted else None
+
+    @property
+    def group(self) -> int | None:
+        """How many values along K share a scale, if there are scales."""
+        return self._kind.group or None
+
+    @property
+    def dtype(self) -> str:
+        """The type of the values that `unpack` gives."""
+        return "float32" if self._kind.formatted else self._kind.source.dtype.name
+
+    @property
+    def nbytes(self) -> int:
+        return self._storage.nbytes
+
+    def unpack(self, columns: Any = None) -> Array:
+        """The values that `matmul` uses, as a new (K, N) array, or just those `columns`."""
+        chosen = _chosen(self._kind.n, columns)
+        layout = self._kind.source.cells
+        if layout is None:
+            return self._plain(chosen).astype(
+                self.dtype if self.format else self._type(), copy=False
+            )
+        result = np.empty((self._kind.k, len(chosen)), np.float32)
+        for chunk in cells.chunks_of(*result.shape):
+            parts = cells.unpack(self._kind, self._storage, chosen[chunk])
+            with np.errstate(all="ignore"):
+                result[:, chunk] = formats.values(layout.scheme.format, self._kind.group, parts)
+        return result
+
+    def _type(self) -> np.dtype[Any]:
+        return self._kind.source.dtype.to_numpy()
+
+    def _plain(self, columns: Array) -> Array:
+        return weights.unpack(self._kind, self._storage, columns).view(self._type())
+
+    def _column_sums(self, compute: Callable[[], Array]) -> Array:
+        if not self._sums:
+            self._sums.append(compute())
+        return self._sums[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_portable, to_portable(self)
+
+    def __deepcopy__(self, _: object = None) -> "Packed":
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError("a Packed is immutable")
+
+    __delattr__ = __setattr__
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("a Packed can only be matmul's b; unpack() gives its values")
+
+    def __repr__(self) -> str:
+        group = f", group={self.group}" if self.group else ""
+        return f"Packed(shape={self.shape}, dtype={self.dtype!r}, format={self.format!r}{group})"
+
+
+def _chosen(n: int, columns: Any) -> Array:
+    every = np.arange(n)
+    if columns is None or isinstance(columns, slice):
+        return every[columns or slice(None)]
+    indices = tensors.as_numpy(columns, "columns")
+    try:  # [] is float64 to NumPy
+        chosen = np.atleast_1d(every[indices if indices.size else indices.astype(np.intp)])
+    except IndexError as error:
+        raise ValueError(f"columns: {error}") from None
+    if chosen.ndim > 1:
+        raise ValueError(f"columns must have one axis, not {chosen.ndim}")
+    return chosen
+
+
+def _made(kind: weights.Panels, storage: Array) -> Packed:
+    packed = object.__new__(Packed)
+    for name, value in zip(Packed.__slots__, (kind, storage, []), strict=True):
+        object.__setattr__(packed, name, value)
+    return packed
+
+
+def plain(matrix: Array, format: DType | None) -> Packed:
+    """Raises OverflowError if a finite value is too large for the format."""
+    layout = tensors.layout_of(tensors.read(matrix, "b")[0], "b")
+    return _made(*weights.pack(layout, matrix, format or layout.dtype, format is not None))
+
+
+def quantised(
+    format: Format, group: int, shape: tuple[int, int], columns: Callable[[slice], Parts]
+) -> Packed:
+    """From a function that gives the portable form of a run of columns."""
+
+    def checked(chunk: slice) -> Parts:
+        parts = columns(chunk)
+        formats.check_scales(format, parts)
+        return parts
+
+    return _made(*cells.pack(Scheme.of(format, columns(slice(0, 0))), group, shape, checked))
+
+
+def to_portable(packed: Packed) -> tuple[dict[str, Any], Parts]:
+    """A description for JSON, and arrays: what is saved or pickled, the same on every machine."""
+    kind, (k, n) = packed._kind, packed.shape
+    description = {"format": packed.format, "shape": [k, n], "group": packed.group}
+    if not (layout := kind.source.cells):
+        return description, {"values": packed._plain(np.arange(n))}
+    bits, groups = layout.scheme.format.bits, -(-k // kind.group)
+    arrays = {name: np.empty((groups, n), dtype.to_numpy()) for name, dtype in layout.scheme.fields}
+    arrays["codes"] = np.empty((formats.code_rows(bits, k), n), np.uint8)
+    for chunk in cells.chunks_of(k, n):
+        parts = cells.unpack(kind, packed._storage, np.arange(chunk.start, chunk.stop))
+        parts["codes"] = formats.squeeze(parts["codes"], bits)
+        for name, part in parts.items():
+            arrays[name][:, chunk] = part
+    return description, arrays
+
+
+def from_portable(description: dict[str, Any], arrays: Parts) -> Packed:
+    """Trusts nothing. Pickles name this function, so its name and arguments are a stored format."""
+    name = description["format"]
+    k, n = (as_integer(size, "its shape") for size in description["shape"])
+    if name is None or name in PLAIN_FORMATS:
+        _expect(arrays, {"values": (k, n)})
+        if name not in (None, as_dtype(arrays["values"].dtype, "values").name):
+            raise ValueError(f"its format is {name}, and its values are {arrays['values'].dtype}")
+        return plain(arrays["values"], PLAIN_FORMATS.get(name))
+
+    if name not in FORMATS:
+        raise ValueError(f"its format {name!r} is unknown")
+    format, group = FORMATS[name], as_integer(description["group"], "its group")
+    if min(k, n) < 0 or not 1 <= group <= max(k, 32) or format.group not in (None, group):
+        raise ValueError(f"{name} cannot have the shape {(k, n)} and a group of {group}")
+    shapes = {field: (-(-k // group), n) for field, _ in Scheme.of(format, arrays).fields}
+    _expect(arrays, {**shapes, "codes": (formats.code_rows(format.bits, k), n)})
+    if arrays["codes"].dtype != np.uint8:
+        raise ValueError(f"its codes are {arrays['codes'].dtype}, not uint8")
+    if format.is_float and ((arrays["codes"] & 0x7F) == 0x7F).any():
+        raise ValueError("its codes hold NaN")
+
+    def columns(chunk: slice) -> Parts:
+        parts = {field: array[:, chunk] for field, array in arrays.items()}
+        return {**parts, "codes": formats.expand(parts["codes"], format.bits, k)}
+
+    return quantised(format, group, (k, n), columns)
+
+
+def _expect(arrays: Parts, shapes: dict[str, tuple[int, int]]) -> None:
+    if (found := {name: array.shape for name, array in arrays.items()}) != shapes:
+        raise ValueError(f"its arrays have the shapes {found}, and should have {shapes}")
