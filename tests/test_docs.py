@@ -14,7 +14,7 @@ def output_of(*arguments):
     return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/reference.md", "docs/weights.md"])
 def test_every_snippet_runs(page):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
     assert snippets

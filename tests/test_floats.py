@@ -72,6 +72,32 @@ def test_results_round_once_to_nearest_even(dtype):
     np.testing.assert_array_equal(wide(converted(-middle * (1 - 1e-12), dtype)), -low)
 
 
+FLOAT8 = [np.dtype("float8_e4m3fn"), np.dtype("float8_e5m2")]
+
+
+@pytest.mark.parametrize("dtype", FLOAT8)
+def test_every_float8_value_is_read_exactly_and_gives_float32(dtype):
+    values = np.arange(256, dtype=np.uint8).view(dtype)
+    for weights in (values[None], tm.pack(values[None])):
+        result = tm.matmul(np.ones((1, 1), dtype), weights)
+        np.testing.assert_array_equal(result[0], values.astype("f"), strict=True)
+
+
+@pytest.mark.parametrize("dtype", FLOAT8)
+def test_float8_results_round_to_nearest_even(dtype):
+    values = np.arange(2**16, dtype=np.uint16).view("float16").astype("f")  # ties among them
+    values = values[abs(values) <= 448]
+    np.testing.assert_array_equal(wide(converted(values, dtype)), wide(values.astype(dtype)))
+
+
+def test_float8_overflow():
+    values = np.array([500, -1e9, np.inf, np.nan], "f")
+    np.testing.assert_array_equal(wide(converted(values, FLOAT8[0])), [448, -448, 448, np.nan])
+    np.testing.assert_array_equal(
+        wide(converted(values, FLOAT8[1])), [512, -np.inf, np.inf, np.nan]
+    )
+
+
 def test_too_large_for_float16_is_infinite():
     values = np.array([65519, 65520, -1e9, np.nan, np.inf], "f")
     expected = [65504, np.inf, -np.inf, np.nan, np.inf]

@@ -85,6 +85,7 @@ def test_a_float_step_gives_floats_or_requantises():
         ("int32", "int8", "int32"),
         ("uint32", "int32", "int64"),
         ("uint64", "uint64", "uint64"),
+        ("int64", "int64", "int64"),
         ("bool", "bool", "bool"),
     ],
 )

@@ -8,9 +8,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from reference import MAIN_TYPES
 
+import tilemul as tm
 from tilemul import system
 from tilemul.core.dtypes import DTYPES
-from tilemul.core.epilogue import record
+from tilemul.core.epilogue import Program, record
 from tilemul.core.tensors import NUMPY
 from tilemul.cpu import isa as isas
 from tilemul.cpu import kernels, plan, runtime
@@ -59,6 +60,23 @@ def test_every_kernel_compiles_stands_alone_and_ends_clean(target, dtype):
         text = kernels.assembly(target, spec)
         assert not re.search(r"call\w*\t(?!mem(cpy|set))", text)
         assert "vzeroupper" in text or not re.search(r"%[yz]mm([0-9]|1[0-5])\b", text)
+
+
+@x86
+@each_avx
+@pytest.mark.parametrize("format", ["int8", "int4", "mxfp4", "float8_e4m3fn"])
+def test_quantised_kernels_compile_to_their_instructions(monkeypatch, target, format):
+    monkeypatch.setattr(isas, "host", lambda: target)
+    weights = tm.pack(np.ones((256, 70), "f"), format)  # which runs no kernel
+    for m, precision in ((1, None), (50, None), (50, "int8")):
+        a = NUMPY, np.dtype("f"), (m, 256), (1024, 4)
+        request = Request(a, weights._kind, None, None, None, precision, Program(), (), ())
+        chosen = plan.plan(target, state(request).problem, 1)
+        assert chosen.method.rounded == (precision == "int8" and "float" not in format)
+        for name, spec in chosen.kernels.items():
+            text = kernels.assembly(target, spec)
+            assert "\tcall" not in text
+            assert chosen.method.instruction.mnemonic in text or "pack" in name
 
 
 sizes = st.integers(0, 26).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))

@@ -56,6 +56,23 @@ def test_jax_in_and_out(dtype):
     assert_product(result, a, b)
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_float8_of_each_library(dtype):
+    a = random((9, 9), dtype)
+    for given in (to_torch(a), jnp.asarray(a), Producer(to_torch(a))):
+        assert_product(tm.matmul(given, given), a, a)
+    assert tm.matmul(to_torch(a), a, out_dtype=dtype).dtype == getattr(torch, dtype)
+
+
+def test_quantised_weights_and_zero_points_from_torch():
+    weight = torch.nn.Linear(64, 8, dtype=torch.bfloat16).weight
+    expected = tm.pack(weight.detach().float().numpy().T, "int4").unpack()
+    np.testing.assert_array_equal(tm.pack(weight.T, torch.int8).unpack([]).shape, (64, 0))
+    np.testing.assert_array_equal(tm.pack(weight.T, "int4").unpack(), expected)
+    x = torch.full((2, 3), 5, dtype=torch.uint8)
+    assert tm.matmul(x, x.T, a_zero_point=x[:, :1] - 1, b_zero_point=3).tolist() == [[6, 6]] * 2
+
+
 def test_libraries_mix_and_the_result_follows_a():
     a, b, bias = random((9, 30)), random((30, 20)), random((20,))
     result = tm.matmul(a, to_torch(b), bias=jnp.asarray(bias), out_dtype=torch.float64)

@@ -48,6 +48,32 @@ def test_no_access_past_either_end(isa, m, k, n, dtype, a_order, b_order, out_or
 
 
 @linux
+@pytest.mark.parametrize("precision", [None, "int8"])
+@pytest.mark.parametrize("m", [1, 13])
+def test_no_access_past_the_end_with_quantised_weights(isa, precision, m):
+    a, weights = (
+        random((m, 77), "float32" if m == 1 else "float16"),
+        tm.pack(random((77, 19)), "int4"),
+    )
+    expected = tm.matmul(a, weights, precision=precision)
+    object.__setattr__(weights, "_storage", fenced(weights._storage, "C", True))
+    out = fenced(np.zeros_like(expected), "C", True)
+    tm.matmul(fenced(a, "C", True), weights, precision=precision, out=out)
+    np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize("format", ["int4", "float8_e4m3fn"])
+def test_quantised_weights_are_never_whole_as_floats(format):
+    b, a = np.ones((8192, 4096), "float16"), np.ones((64, 8192), "f")
+    tracemalloc.start()
+    weights = tm.pack(b, format)
+    tm.matmul(a, weights)
+    _, most = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert most - weights.nbytes < 64 << 20  # as float32 they have 128 MB
+
+
+@linux
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_offsets_past_32_bits(dtype):
     def spread(x):

@@ -16,6 +16,8 @@ import tilemul as tm
         ("float16", "bfloat16", {}, "float32"),
         ("float16", "float32", {}, "float32"),
         ("float16", "int8", {}, "float32"),
+        ("float8_e4m3fn", "float8_e5m2", {}, "float32"),
+        ("float8_e5m2", "float16", {}, "float16"),
         ("int16", "bfloat16", {}, "float32"),
         ("int32", "float32", {}, "float64"),
         ("uint64", "int8", {}, "float64"),
@@ -37,7 +39,13 @@ def test_result_type(a, b, options, expected):
 
 @pytest.mark.parametrize(
     ("a", "expected"),
-    [("float64", "float64"), ("float32", "float32"), ("float16", "float16"), ("int32", "float32")],
+    [
+        ("float64", "float64"),
+        ("float32", "float32"),
+        ("float16", "float16"),
+        ("int32", "float32"),
+        ("float8_e5m2", "float32"),
+    ],
 )
 def test_result_type_with_a_format(a, expected):
     result = tm.matmul(np.ones((2, 2), a), tm.pack(np.ones((2, 2)), "bfloat16"))

@@ -37,6 +37,7 @@ class Arrangement:
     def __init__(self, isa: Isa, method: Method, tasks: Tasks) -> None:
         self.isa, self.method, self.tasks, self.problem = isa, method, tasks, method.problem
         self.block_k = min(method.block_k, round_up(tasks.k, 16))
+        self.sums_k = method.problem.packing.block_k if method.problem.packing else self.block_k
         unit = math.lcm(method.tile_columns, method.b.source.width)
         self.block_columns = even_share(tasks.columns, method.block_columns, unit)
         self.height = tasks.rows + method.flipped * method.tile_rows  # with the strip of zeros
@@ -67,6 +68,7 @@ class Arrangement:
             column_tasks=ceil_div(problem.n, tasks.columns),
             parts=max(1, ceil_div(problem.k, tasks.k)),
             block_k=self.block_k,
+            sums_k=self.sums_k,
             block_columns=self.block_columns,
             tile_rows=method.tile_rows,
             tile_columns=method.tile_columns,
@@ -91,7 +93,8 @@ class Arrangement:
         (source, dtype, packed, _), b = self.method.b, self.problem.tensors[1]
         if panels := self.problem.packing:
             shift = source.width.bit_length() - 1
-            self.fields.update(b_block=panels.block, b_line=panels.panel, b_shift=shift)
+            block = self.block_k // panels.block_k * panels.block
+            self.fields.update(b_block=block, b_line=panels.panel, b_shift=shift)
             vector = panels.panel
         else:
             self.fields.update(b_block=self.block_k * b.row, b_line=b.column)
@@ -136,7 +139,7 @@ class Arrangement:
         method, problem, tasks = self.method, self.problem, self.tasks
         blocks, parts = ceil_div(tasks.k, self.block_k), self.fields["parts"]
         dtype = problem.types.sums
-        if dtype == FLOAT32 and blocks > _MAX_FLOAT32_BLOCKS:
+        if dtype == FLOAT32 and tasks.k > _MAX_FLOAT32_BLOCKS * self.sums_k:
             dtype = FLOAT64
         result, *inputs = problem.tensors[2:]
         accesses = tuple(_access(tensor, problem.n) for tensor in (result, *inputs))
@@ -169,7 +172,7 @@ class Arrangement:
         source, b = method.b.source, problem.tensors[1]
         if method.along_k:  # a few streams that a single strip reads do not keep memory busy
             return problem.m <= method.tile_rows > 1 and method.tile_columns <= 4
-        if problem.m <= method.tile_rows or self.band > 1:  # a plain stream, or a small b
+        if problem.m <= method.tile_rows or self.band > 1 or source.cells:  # streams, or a small b
             return 0
         if problem.packing:  # `row` is a tile's b, for one step
             steps = problem.packing.block_k / self.depth

@@ -1,4 +1,4 @@
-"""Quantised weights as the CPU holds them: [block of K][panel][cell], with no padding between.
+"""Quantised weights as the CPU holds them: [panel][cell], so each panel is one long stream.
 
 A *cell* is a run along K, within one group, of a panel's columns. It holds a vector for each of the
 scheme's fields, then the codes in words: a word has four steps' bytes for one column, side by side
@@ -30,14 +30,9 @@ _MOST_ELEMENTS_AT_ONCE = 1 << 22  # over all threads, which bounds the memory th
 def _panels_for(isa: isas.Isa, scheme: Scheme, group: int, k: int, n: int) -> Panels:
     width = isa.lanes(FLOAT32)
     cells = Cells(scheme, width, _cell_length(scheme, group, k, width))
-    total, usual = max(1, ceil_div(k, cells.length)), max(1, _BLOCK_K // cells.length)
-    # All blocks are the same size, so take a size that leaves little of the last one empty.
-    counts = range(ceil_div(usual, 2), usual * 3 // 2 + 1)
-    count = min(total, min(counts, key=lambda c: (round_up(total, c), abs(c - usual))))
-    source, panel = Source(UINT8, "cells", False, width, 4, cells), count * cells.size
-    return Panels(
-        source, True, k, n, count * cells.length, panel, panel * ceil_div(n, width), group
-    )
+    count, source = max(1, _BLOCK_K // cells.length), Source(UINT8, "cells", False, width, 4, cells)
+    panel = ceil_div(k, cells.length) * cells.size
+    return Panels(source, True, k, n, count * cells.length, panel, count * cells.size, group)
 
 
 def _cell_length(scheme: Scheme, group: int, k: int, width: int) -> int:
@@ -59,7 +54,9 @@ def pack(
     from concurrent.futures import ThreadPoolExecutor  # slow to import
 
     panels = _panels_for(isas.host(), scheme, group, *shape)
-    storage = aligned_empty((panels.blocks, panels.block), np.dtype(np.uint8))
+    storage = aligned_empty(
+        (ceil_div(panels.n, panels.source.width), panels.panel), np.dtype(np.uint8)
+    )
     chunks = list(chunks_of(*shape)) if storage.size else []
     size = shape[0] * (chunks[0].stop if chunks else 1)
     threads = min(runtime.get_num_threads(), len(chunks), _MOST_ELEMENTS_AT_ONCE // max(size, 1))
@@ -80,33 +77,33 @@ def chunks_of(k: int, n: int) -> Iterator[slice]:
 
 
 def _by_cell(panels: Panels, storage: Array) -> tuple[Cells, Array]:
-    """Storage as (block, cell, panel, bytes)."""
+    """Storage as (cell, panel, bytes)."""
     cells = panels.source.cells
     assert cells
-    shape = panels.blocks, ceil_div(panels.n, cells.width), panels.block_k // cells.length
-    return cells, storage.reshape(*shape, cells.size).swapaxes(1, 2)
+    shape = len(storage), panels.panel // cells.size, cells.size
+    return cells, storage.reshape(shape).swapaxes(0, 1)
 
 
 def _fill(panels: Panels, storage: Array, first: int, parts: Parts) -> None:
     cells, stored = _by_cell(panels, storage)
     (k, n), width, length = parts["codes"].shape, cells.width, cells.length
-    across, count = ceil_div(n, width), stored.shape[0] * stored.shape[1]
-    stored = stored[:, :, first // width : first // width + across]
+    across, count = ceil_div(n, width), len(stored)
+    stored = stored[:, first // width : first // width + across]
 
     def put(offset: int, rows: Array) -> None:
         """From (cell, rows of the cell, column)."""
         unit = rows.itemsize * width
         place = stored[..., offset : offset + rows.shape[1] * unit]
-        place = place.view(rows.dtype).reshape(*stored.shape[:3], -1, width)
-        place[...] = rows.reshape(*stored.shape[:2], -1, across, width).swapaxes(2, 3)
+        place = place.view(rows.dtype).reshape(count, across, -1, width)
+        place[...] = rows.reshape(count, -1, across, width).swapaxes(1, 2)
 
-    groups = np.minimum(np.arange(count) * length, k - 1) // panels.group
+    groups = np.arange(count) * length // panels.group
     for name, dtype in cells.scheme.fields:
         rows = np.zeros((count, 1, across * width), f"u{dtype.size}")
         rows[:, 0, :n] = parts[name].astype(dtype.to_numpy(), copy=False).view(rows.dtype)[groups]
         put(cells.offset(name), rows)
 
-    codes = np.zeros((count * length, across * width), np.uint8)
+    codes: Array = np.zeros((count * length, across * width), np.uint8)
     codes[:k, :n] = parts["codes"]
     codes = codes.reshape(count, length, -1)
     if length % 8:
@@ -142,12 +139,12 @@ def _from_words(cells: Cells, steps: Array) -> Array:
 def unpack(panels: Panels, storage: Array, columns: Array) -> Parts:
     """The portable form of those columns."""
     cells, stored = _by_cell(panels, storage)
-    count, width, n = stored.shape[0] * stored.shape[1], cells.width, len(columns)
+    count, width, n = len(stored), cells.width, len(columns)
 
     def take(offset: int, rows: int, size: int) -> Array:
         """As (cell, rows of the cell, column)."""
         place = stored[..., offset : offset + rows * size * width].view(f"u{size}")
-        place = place.reshape(*stored.shape[:3], rows, width).swapaxes(2, 3)
+        place = place.reshape(*stored.shape[:2], rows, width).swapaxes(1, 2)
         return np.ascontiguousarray(place[..., columns // width, columns % width]).reshape(
             count, rows, n
         )

@@ -21,6 +21,7 @@ class Instruction(NamedTuple):
     rate: float = 2  # a cycle
     latency: int = 4  # cycles from one sum to the next
     in_halves: bool = False  # sums in a lane's two 16-bit halves, so only for small operands
+    registers: int = 1  # for a vector of sums; with two, 64-bit products are made of 32-bit ones
 
     @property
     def mixes_signs(self) -> bool:
@@ -71,10 +72,8 @@ class Isa(NamedTuple):
 
 
 _FMA = (Instruction("vfmadd", FLOAT32, FLOAT32), Instruction("vfmadd", FLOAT64, FLOAT64))
-_WIDE_INTEGERS = (
-    Instruction("", INT32, INT32, accumulates=False, rate=0.5, latency=1),
-    Instruction("", INT64, INT64, accumulates=False, rate=0.25, latency=1),
-)
+_INTEGERS = Instruction("", INT32, INT32, accumulates=False, rate=0.5, latency=1)
+_LONG_INTEGERS = Instruction("vpmuludq", INT64, INT64, accumulates=False, rate=0.8, registers=2)
 # Bytes are widened to words, because vpmaddubsw saturates.
 _WORD_PAIRS = Instruction("vpmaddwd", INT16, INT32, 2, accumulates=False, rate=1.5, latency=1)
 # It cannot saturate on levels of up to 7 bits.
@@ -92,7 +91,8 @@ ISAS = (
         register={"x86_64": "v", "aarch64": "w"}.get(system.architecture(), ""),
         instructions=(
             *(row._replace(mnemonic="", accumulates=False) for row in (*_FMA, _WORD_PAIRS)),
-            *_WIDE_INTEGERS,
+            _INTEGERS,
+            _INTEGERS._replace(operand=INT64, sums=INT64, rate=0.25),
         ),
     ),
     Isa(
@@ -104,7 +104,8 @@ ISAS = (
             *_FMA,
             _SMALL_BYTES._replace(intrinsic="x86.avx2.pmadd.ub.sw"),
             _WORD_PAIRS._replace(intrinsic="x86.avx2.pmadd.wd"),
-            *_WIDE_INTEGERS,
+            _INTEGERS,
+            _LONG_INTEGERS,
         ),
         masked_from=4,
         look_up="x86.avx2.pshuf.b",
@@ -118,7 +119,8 @@ ISAS = (
             *_FMA,
             _SMALL_BYTES._replace(intrinsic="x86.avx512.pmaddubs.w.512", rate=1),
             _WORD_PAIRS._replace(intrinsic="x86.avx512.pmaddw.d.512", rate=1),
-            *_WIDE_INTEGERS,
+            _INTEGERS,
+            _LONG_INTEGERS,
         ),
         masked_from=1,
         masked_stores=True,
@@ -133,7 +135,8 @@ ISAS = (
             *_FMA,
             Instruction("vpdpbusd", INT8, INT32, 4, "x86.avx512.vpdpbusd.512"),
             Instruction("vpdpwssd", INT16, INT32, 2, "x86.avx512.vpdpwssd.512"),
-            *_WIDE_INTEGERS,
+            _INTEGERS,
+            _LONG_INTEGERS,
         ),
         masked_from=1,
         masked_stores=True,

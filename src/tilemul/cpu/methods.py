@@ -144,7 +144,7 @@ class _Ways:
         if ready:
             yield False, block_k, Reads(1, decode)
         if b.cells and dtype == FLOAT32:
-            yield False, block_k, Reads(0.5, _DECODE_CYCLES, spare=4, widest=4)
+            yield False, self.streamed(block_k), Reads(0.5, _DECODE_CYCLES, spare=4, widest=4)
         if not ready or decode:
             yield True, block_k, Reads()
         if b.order != "lines" or b.swapped:
@@ -167,10 +167,10 @@ class _Ways:
         assert cells
         instruction = isa.instruction_for_levels(cells.scheme.format.middle)
         vectors, (mr, nr) = ceil_div(self.n, cells.width), self.problem.tile
-        reads = Reads(1.5, 0.4 + 0.6 * (cells.scheme.format.bits in (5, 6)), spare=1, widest=4)
+        reads = Reads(1.5, 0.3 + 0.6 * (cells.scheme.format.bits in (5, 6)), widest=4)
         tile = best_tile(isa, instruction, m, vectors, reads, (mr, nr and nr / cells.width))
         left = Operand(self.a, instruction.operand, True, 30 * ceil_div(k, cells.length) + k / 3)
-        block_k = self.problem.packing.block_k
+        block_k = self.streamed(self.problem.packing.block_k)
         cycles = k / instruction.depth * step_cycles(instruction, m, vectors, tile, reads)
         cycles += 2 * m * vectors * k / cells.length + self.overhead(block_k, m, vectors, tile, 3)
         right = Operand(self.b, UINT8, False, 0)
@@ -227,6 +227,10 @@ class _Ways:
         block_columns = even_share(self.n, most, math.lcm(columns, b.source.width))
         shape = instruction, along_k, tile.rows, columns, a, b, block_k, block_columns
         return Method(self.problem, self.transposed, *shape, cycles)
+
+    def streamed(self, block_k: int) -> int:
+        """As many blocks of quantised b as leave all of a in the level-2 cache."""
+        return block_k * max(1, min(16, self.caches.level2 // 2 // (4 * self.m * block_k)))
 
     def is_near(self, step: int) -> bool:
         """Whether walking along K at this stride stays on a stream, or within the level-1 cache."""

@@ -234,6 +234,7 @@ class Nest(NamedTuple):
     # Blocks of b stay in the level-2 cache, and tiles in registers.
     block_k: int
     block_columns: int
+    sums_k: int  # the block that is summed by itself; `block_k` may span several
     tile_rows: int
     tile_columns: int
     band: int  # strips to one call of a kernel

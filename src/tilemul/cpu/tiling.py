@@ -57,7 +57,7 @@ def _best_tile(
         Tile(height, width)
         for height in range(1, min(rows, _MAX_SIDE) + 1)
         for width in range(1, min(vectors, reads.widest) + 1)
-        if height * width + min(height, width) <= free
+        if (height * width + min(height, width)) * instruction.registers <= free
     )
     return min(tiles, key=merit)
 

@@ -41,7 +41,7 @@ class Panels(NamedTuple):
 def _panels_for(isa: isas.Isa, dtype: DType, formatted: bool, k: int, n: int) -> Panels:
     width = isa.lanes(FLOAT64 if dtype.size == 8 else FLOAT32)
     instruction = isa.instruction_for(dtype)
-    block_k = block_of_k(k, instruction)
+    block_k = block_of_k(k, instruction, 2 if dtype.size == 2 else 1)  # for streams as long
     panel = padded(block_k * width * dtype.size)
     source = Source(dtype, "panels", False, width, instruction.depth)
     return Panels(source, formatted, k, n, block_k, panel, panel * ceil_div(n, width))

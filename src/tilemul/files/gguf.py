@@ -129,7 +129,8 @@ def load(path: Path) -> dict[str, Any]:
         with blaming(path, tensor.name, NotImplementedError):
             if tensor.name in weights:
                 raise ValueError("it is there twice")
-            if tensor.n_bytes > room[tensor.name]:
+            spare = room[tensor.name] - tensor.n_bytes  # GGUF leaves no gap but for alignment
+            if not 0 <= spare < reader.alignment:
                 raise ValueError(
                     f"its shape needs {tensor.n_bytes} bytes, and it has {room[tensor.name]}"
                 )

@@ -4,12 +4,13 @@ Both give `core.formats.values` exactly, and add products in the plain tile's or
 bits do not depend on which of them runs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from ...core.dtypes import FLOAT32
 from ...jit.ir import F32, I32, I64, POINTER, U8, U32, Function, Module, Value, Variable
 from ..isa import Isa
-from ..specs import CACHE_LINE, Cells, DecodeSpec, DecodingTileSpec
+from ..specs import Cells, DecodeSpec, DecodingTileSpec
 from .convert import E4M3_AS_FLOAT16, convert, e4m3_over_256
 from .memory import element_of
 from .tile import Band, apart
@@ -49,9 +50,7 @@ class Cell:
         scheme, scale = self.cells.scheme, self.field("scales")
         if self.format.is_float:
             scale *= E4M3_AS_FLOAT16
-            return lambda pair, second: [
-                self._float8(pair * 8 + second * 4 + i) * scale for i in range(4)
-            ]
+            return lambda pair, second: [x * scale for x in self._float8(pair * 2 + second)]
         middle = self.format.middle
         zero = self.field("zero_points") if scheme.has("zero_points") else None
         offset = self.field("offsets") if scheme.has("offsets") else None
@@ -75,9 +74,9 @@ class Cell:
         start = self.address + self.cells.offset("codes")
         return (start + index * (4 * self.width)).load(U32.vector(self.width))
 
-    def _float8(self, k: Value) -> Value:
-        start = self.address + self.cells.offset("codes")
-        return e4m3_over_256(self.isa, (start + k * self.width).load(U8.vector(self.width)))
+    def _float8(self, step: Value) -> list[Value]:
+        values, width = e4m3_over_256(self.isa, self._word(step).view(U8)), self.width
+        return [values.shuffle(range(i * width, (i + 1) * width)) for i in range(4)]
 
     def _looked_up(self, codes: Value) -> Value:
         function, table = codes.function, [x + self.format.middle for x in self.format.table]
@@ -91,12 +90,18 @@ class Cell:
         return choices[0]
 
 
-def fetch_next_tile(band: Band, cells: Cells, b: Value, vectors: int, cell: Value) -> None:
-    """A block's panels follow one another, so one run of memory covers the tiles to come."""
-    size = vectors * cells.size
-    start = b + (band.b_vector * (vectors * (1 + 4 // vectors)) + cell * size)
-    for offset in range(0, size, CACHE_LINE):
-        (start + offset).prefetch(level=2)
+@contextmanager
+def blocks_of_cells(band: Band, cells: Cells) -> Iterator[tuple[Value, Value, Value]]:
+    """Gives each block's first cell, its length along K, and whether it continues earlier sums.
+
+    For few rows a tile runs through many blocks, since memory serves long streams best.
+    """
+    k, length = Variable(band.k.like(0)), band.nest.sums_k
+    with band.function.repeat() as leave_if:
+        first = k.value
+        yield first // cells.length, (band.k - first).at_most(length), band.continued | first
+        k.value = first + length
+        leave_if(k.value >= band.k)
 
 
 def _each_weight(
@@ -105,12 +110,10 @@ def _each_weight(
     panels: list[Value],
     k: Value,
     use: Callable[[int, Value, Value], None],
-    before_cell: Callable[[Value], None] = lambda _: None,
 ) -> None:
     """Calls `use(panel, index along K, vector of weights)`, in order along K for each panel."""
     function = k.function
     with function.loop(0, (k + (cells.length - 1)) // cells.length) as cell:
-        before_cell(cell)
         readers = [Cell(isa, cells, panel + cell * cells.size).weights() for panel in panels]
         first = cell * cells.length
         count = (k - first).at_most(cells.length)
@@ -150,16 +153,18 @@ def generate_decoding_tile(module: Module, isa: Isa, spec: DecodingTileSpec) -> 
     band = Band(module, isa, spec.sums)
     cells, a_step = spec.cells, spec.a_step or band.a_step
     zero = band.function.constant(0, F32.vector(cells.width))
-    with band.tiles(spec.rows, spec.vectors * cells.width) as (a_rows, b, sums, _):
+    with (
+        band.tiles(spec.rows, spec.vectors * cells.width) as (a_rows, b, sums, _),
+        blocks_of_cells(band, cells) as (first, k, continued),
+    ):
         totals = [[Variable(zero) for _ in range(spec.vectors)] for _ in a_rows]
+        starts = [(row + first * cells.length * a_step).pinned() for row in a_rows]
 
         def multiply(panel: int, index: Value, weights: Value) -> None:
-            for start, row in zip(a_rows, totals, strict=True):
+            for start, row in zip(starts, totals, strict=True):
                 a = (start + index * a_step).load(F32).splat(cells.width)
                 row[panel].value = a.times_plus(weights, row[panel].value).pinned()
 
-        _each_weight(
-            *(isa, cells, apart(b, band.b_vector, spec.vectors), band.k, multiply),
-            lambda cell: fetch_next_tile(band, cells, b, spec.vectors, cell),
-        )
-        band.keep_vectors(sums, [[total.value for total in row] for row in totals], spec.ragged)
+        panels = apart(b + first * cells.size, band.b_vector, spec.vectors)
+        _each_weight(isa, cells, panels, k, multiply)
+        band.keep_vectors(sums, [[x.value for x in row] for row in totals], spec.ragged, continued)

@@ -5,16 +5,16 @@ from ..isa import Isa
 from ..specs import CACHE_LINE, PeakSpec, ReadSpec
 from .memory import element_of
 from .records import Job, Record
-from .tile import multiply_add
+from .tile import multiply_add, no_sums
 
 
 def generate_peak(module: Module, isa: Isa, spec: PeakSpec) -> None:
     function = Function(module, "kernel", None, POINTER, I64, POINTER, I64)
-    operand, sums = (
-        function.constant(0, element_of(dtype).vector(isa.lanes(dtype)))
-        for dtype in (spec.instruction.operand, spec.instruction.sums)
-    )
-    factor, totals = Variable(operand), [Variable(sums.pinned()) for _ in range(spec.chains)]
+    operand = element_of(spec.instruction.operand).vector(isa.lanes(spec.instruction.operand))
+    factor = Variable(function.constant(0, operand))
+    totals = [
+        Variable(no_sums(isa, spec.instruction, function).pinned()) for _ in range(spec.chains)
+    ]
     with function.loop(0, spec.turns):
         for total in totals:
             factor.value = factor.value.pinned()  # or one product would serve every chain

@@ -9,7 +9,7 @@ from ...core.dtypes import FLOAT32
 from ...jit.ir import F32, I16, I32, U16, Module, Value, Variable
 from ..isa import Isa
 from ..specs import PackSpec, RoundedTileSpec, RoundingSpec, rounded_cell_size
-from .decode import Cell, fetch_next_tile
+from .decode import Cell, blocks_of_cells
 from .memory import element_of
 from .pack import Packer
 from .tile import Band, apart, update
@@ -112,12 +112,14 @@ def generate_rounded_tile(module: Module, isa: Isa, spec: RoundedTileSpec) -> No
             x = x * scale if offset is None else x.times_plus(scale, codes * offset)
             place.store(x.times_plus(spread(fields + _SCALE).view(F32), place.load(real)).pinned())
 
-    with band.tiles(spec.rows, spec.vectors * width) as (a_rows, b, result, _):
+    with (
+        band.tiles(spec.rows, spec.vectors * width) as (a_rows, b, result, _),
+        blocks_of_cells(band, cells) as (first, k, continued),
+    ):
         for place in (place for row in places for place in row):
             place.store(function.constant(0, real))
         panels = apart(b, band.b_vector, spec.vectors)
-        with function.loop(0, (band.k + (cells.length - 1)) // cells.length) as index:
-            fetch_next_tile(band, cells, b, spec.vectors, index)
+        with function.loop(first, first + (k + (cells.length - 1)) // cells.length) as index:
             a = [row + index * a_size for row in a_rows]
             after = [codes + cells.length * operand.size for codes in a]
             here = [Cell(isa, cells, panel + index * cells.size) for panel in panels]
@@ -129,7 +131,9 @@ def generate_rounded_tile(module: Module, isa: Isa, spec: RoundedTileSpec) -> No
                     add_pair(a, here, sums, turn * together + i)
             for i, cell in enumerate(here):
                 scale_cell(after, cell, [row[i] for row in sums], [row[i] for row in places])
-        band.keep_vectors(result, [[x.load(real) for x in row] for row in places], spec.ragged)
+        band.keep_vectors(
+            result, [[x.load(real) for x in row] for row in places], spec.ragged, continued
+        )
 
 
 def _add_halves(isa: Isa, halves: Value) -> Value:

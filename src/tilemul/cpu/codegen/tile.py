@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ...core.dtypes import DType
-from ...jit.ir import I64, POINTER, Function, Module, Type, Value, Variable
+from ...jit.ir import I32, I64, POINTER, Function, Module, Type, Value, Variable
 from ..isa import Instruction, Isa
 from ..specs import CACHE_LINE, UNROLL, DotSpec, Nest, TileSpec
 from .convert import convert
@@ -19,21 +19,49 @@ from .records import Record
 def multiply_add(instruction: Instruction, sums: Value, a: Value, b: Value) -> Value:
     """One instruction of the table."""
     function, depth = sums.function, a.type.lanes // sums.type.lanes
+    if instruction.registers == 2:
+        return _multiply_add_long(sums, a, b)
     if instruction.intrinsic:
         a, b = (b, a) if b.type.kind == "u" else (a, b)  # the unsigned operand comes first
         name = f"llvm.{instruction.intrinsic}"
         if instruction.accumulates:
             return function.call(sums.type, name, sums, a, b)
-        # Added in place: LLVM gives each total a new register, and then spills from a full tile.
-        return sums.assembled(
-            f"vpadd{'w' if instruction.in_halves else 'd'} $2, $0, $0",
-            function.call(sums.type, name, a, b),
-        )
+        return _added(sums, function.call(sums.type, name, a, b))
     if depth == 1:
         return a.times_plus(b, sums)
     products = a.to(sums.type) * b.to(sums.type)
     first, *others = (products.shuffle(range(i, a.type.lanes, depth)) for i in range(depth))
     return sums + sum(others, first)
+
+
+def _added(sums: Value, x: Value) -> Value:
+    """AVX's add, in place: LLVM gives each total a new register, then spills from a full tile."""
+    if not sums.function.module.register:
+        return sums + x
+    return sums.assembled(f"vpadd{ {16: 'w', 32: 'd', 64: 'q'}[sums.type.bits] } $2, $0, $0", x)
+
+
+def _multiply_add_long(sums: Value, a: Value, b: Value) -> Value:
+    """The low halves' product, and apart from it the two cross products, of which 32 bits count."""
+    lanes = a.type.lanes
+    low, cross = sums.shuffle(range(lanes)), sums.shuffle(range(lanes, 2 * lanes)).view(I32)
+    low = _added(low, (a & 0xFFFFFFFF) * (b & 0xFFFFFFFF))
+    cross = _added(cross, a.view(I32) * b.view(I32).shuffle(i ^ 1 for i in range(2 * lanes)))
+    return low.shuffle(range(2 * lanes), cross.view(I64))
+
+
+def no_sums(isa: Isa, instruction: Instruction, function: Function) -> Value:
+    lanes = isa.lanes(instruction.sums) * instruction.registers
+    return function.constant(0, element_of(instruction.sums).vector(lanes))
+
+
+def _settled(instruction: Instruction, sums: Value) -> Value:
+    """What `multiply_add` has accumulated, as one vector."""
+    if instruction.registers == 1:
+        return sums
+    lanes = sums.type.lanes // 2
+    cross = sums.shuffle(range(lanes, 2 * lanes))
+    return sums.shuffle(range(lanes)) + (cross << 32) + (cross & -(1 << 32))
 
 
 class Band:
@@ -60,21 +88,25 @@ class Band:
                 tile_sums = sums + tile * (columns * self.stored.bits // 8)
                 yield a_rows, self.b + tile * b_tile, tile_sums, self.ahead + tile * self.ahead_tile
 
-    def keep_vectors(self, sums: Value, rows: list[list[Value]], ragged: bool) -> None:
+    def keep_vectors(
+        self, sums: Value, rows: list[list[Value]], ragged: bool, continued: Value
+    ) -> None:
         lanes, last = rows[0][0].type.lanes, len(rows[0]) - 1
         pieces = [
             (row, i * lanes, vector, self.extra % lanes if ragged and i == last else None)
             for row, vectors in enumerate(rows)
             for i, vector in enumerate(vectors)
         ]
-        self.keep(sums, pieces)
+        self.keep(sums, pieces, continued)
 
-    def keep(self, sums: Value, pieces: list[tuple[int, int, Value, Value | None]]) -> None:
+    def keep(
+        self, sums: Value, pieces: list[tuple[int, int, Value, Value | None]], continued: Value
+    ) -> None:
         """Stores each (row, column, vector, lanes to keep), added to what is there if continued."""
         size = self.stored.bits // 8
         places = [sums + (self.sums_row * row + column * size) for row, column, _, _ in pieces]
         totals = [Variable(vector.to(self.stored)) for _, _, vector, _ in pieces]
-        with self.function.when(self.continued.differs(0)):
+        with self.function.when(continued.differs(0)):
             for place, total, (*_, count) in zip(places, totals, pieces, strict=True):
                 total.value = load(self.isa, place, total.value.type, count) + total.value
         for place, total, (*_, count) in zip(places, totals, pieces, strict=True):
@@ -92,7 +124,7 @@ def generate_tile(module: Module, isa: Isa, spec: TileSpec) -> None:
     counts = [None] * (spec.vectors - 1) + [band.extra % lanes if spec.ragged else None]
     a_element = element_of(spec.a)
     a_unit = a_element if depth == 1 else Type("i", a_element.bits * depth)
-    zero = function.constant(0, element_of(instruction.sums).vector(lanes))
+    zero = no_sums(isa, instruction, function)
 
     with band.tiles(spec.rows, spec.vectors * lanes) as (a_rows, b, sums, ahead):
         totals = [[Variable(zero) for _ in counts] for _ in a_rows]
@@ -123,7 +155,12 @@ def generate_tile(module: Module, isa: Isa, spec: TileSpec) -> None:
         if depth > 1 and not in_panels:
             with function.when(steps * depth < band.k):
                 advance(steps, band.k)
-        band.keep_vectors(sums, [[total.value for total in row] for row in totals], spec.ragged)
+        band.keep_vectors(
+            sums,
+            [[_settled(instruction, x.value) for x in row] for row in totals],
+            spec.ragged,
+            band.continued,
+        )
 
 
 def generate_dot(module: Module, isa: Isa, spec: DotSpec) -> None:
@@ -131,7 +168,7 @@ def generate_dot(module: Module, isa: Isa, spec: DotSpec) -> None:
     band = Band(module, isa, spec.sums)
     function, instruction = band.function, spec.instruction
     lanes, span = isa.lanes(instruction.sums), isa.lanes(instruction.operand)
-    zero = function.constant(0, element_of(instruction.sums).vector(lanes))
+    zero = no_sums(isa, instruction, function)
 
     with band.tiles(spec.rows, spec.columns) as (a_rows, b, sums, _):
         b_lines = apart(b, band.b_vector, spec.columns)
@@ -164,11 +201,13 @@ def generate_dot(module: Module, isa: Isa, spec: DotSpec) -> None:
 
         pieces: list[tuple[int, int, Value, Value | None]] = []
         for row in range(spec.rows):
-            first, *others = ([total.value for total in chain[row]] for chain in chains)
+            first, *others = (
+                [_settled(instruction, x.value) for x in chain[row]] for chain in chains
+            )
             vectors = [sum(rest, one) for one, *rest in zip(first, *others, strict=True)]
             for i in range(0, spec.columns, lanes):
                 pieces.append((row, i, _add_lanes(vectors[i : i + lanes]), None))
-        band.keep(sums, pieces)
+        band.keep(sums, pieces, band.continued)
 
 
 def apart(start: Value, stride: Value | int, count: int) -> list[Value]:
@@ -195,7 +234,8 @@ def update(
         for inner, waiting in enumerate(held):
             total = totals[inner][outer] if hold_a else totals[outer][inner]
             a, b = (waiting, passing) if hold_a else (passing, waiting)
-            total.value = multiply_add(instruction, total.value, a, b).pinned()
+            sums = multiply_add(instruction, total.value, a, b)
+            total.value = sums.pinned() if instruction.registers == 1 else sums
 
 
 def _add_lanes(vectors: list[Value]) -> Value:
