@@ -147,6 +147,15 @@ def test_bad_weights_write_nothing(tmp_path, weights, error, message):
     assert not os.listdir(tmp_path)
 
 
+def test_awkward_places_to_save(tmp_path):
+    tm.save(tmp_path / ("模" * 82), {})
+    assert tm.load(tmp_path / ("模" * 82)) == {}
+    with pytest.raises(FileNotFoundError, match="mine"):
+        tm.save(tmp_path / "nowhere" / "mine", {})
+    with pytest.raises(ValueError, match="not a regular file"):
+        tm.save(tmp_path, {})
+
+
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors.numpy", None)
     with pytest.raises(ImportError, match="'formats' extra"):

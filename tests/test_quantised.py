@@ -177,6 +177,21 @@ def test_from_codes_is_lossless(isa, format, low, high, dtype, group, shifted):
     assert error(tm.matmul(a, weights, precision="int8"), a @ expected) < 0.015
 
 
+@pytest.mark.parametrize("format", INTEGER_FORMATS)
+def test_huge_weights_and_tiny_activations(format):
+    a, weights = np.full(128, 1e-10, "f"), tm.pack(np.full((128, 1), 1e36), format)
+    np.testing.assert_allclose(tm.matmul(a, weights, precision="int8"), a @ weights.unpack(), 1e-5)
+
+
+@pytest.mark.parametrize("group", [136, 2053, 4106])
+def test_awkward_groups_stay_compact(group):
+    b = random((8212, 16))
+    weights = tm.pack(b, "int8", group=group)
+    assert weights.nbytes < 1.1 * b.size
+    for a in (random((1, 8212)), random((70, 8212), "float64")):
+        assert error(tm.matmul(a, weights), wide(a) @ weights.unpack()) < 2e-6
+
+
 ONES, CODES = np.ones((64, 2)), np.ones((64, 2), int)
 
 
@@ -187,6 +202,7 @@ ONES, CODES = np.ones((64, 2)), np.ones((64, 2), int)
         (lambda: tm.pack(ONES * np.inf, "float8_e4m3fn"), ValueError, "^b cannot be quantised"),
         (lambda: tm.pack(ONES * 1e300, "int8"), ValueError, "^b cannot be quantised"),
         (lambda: tm.pack(ONES * 3.4e38, "int8"), ValueError, "^b cannot be quantised.*too large"),
+        (lambda: tm.pack(np.ones((9000, 1)), "int8", group=8209), ValueError, "no divisor"),
         (lambda: tm.pack(ONES, "q4_k"), ValueError, "^format is 'q4_k'"),
         (lambda: tm.pack(ONES, "int8", group=0), ValueError, "^group must be at least 1"),
         (lambda: tm.pack(ONES, "int8", group=1.5), TypeError, "^group must be an integer"),

@@ -57,6 +57,15 @@ def test_a_wider_result_widens_a_wrapping_sum():
     assert tm.matmul(a, a) == 0
     assert tm.matmul(a, a, out_dtype="int64") == 2**61
     assert tm.matmul(a, a, scale=1.0) == 2.0**61
+    assert tm.matmul(a, a, out_dtype="float32") == 2.0**61
+    assert tm.matmul(a, a, scale=2.0**-58, out_dtype="int8") == 8
+
+
+def test_uint64_with_a_signed_integer_stays_exact_in_an_integer_result():
+    a, b = np.array([2**60 + 1], np.uint64), np.array([-1], np.int8)
+    assert tm.matmul(a, b, out_dtype="int64").item() == -(2**60) - 1
+    with pytest.raises(OverflowError):
+        tm.matmul(a, b, out_dtype="int8")
 
 
 def test_a_float16_query_against_an_int8_corpus_is_finite():

@@ -97,6 +97,7 @@ def test_qlinear_matmul(isa):
         ),
         ({"a_zero_point": 1, "b": np.ones((3, 2), "i1")}, ValueError, "K is 2 in a and 3 in b"),
         ({"out_zero_point": 1, "scale": 0.5}, TypeError, "^out_zero_point needs an integer"),
+        ({"out_zero_point": 1, "out_dtype": "int64"}, TypeError, "up to 32 bits"),
         ({"out_zero_point": -1, "out_dtype": "uint8"}, ValueError, "^out_zero_point is -1"),
         ({"out_zero_point": [1, 2]}, ValueError, "^out_zero_point must be a scalar"),
     ],

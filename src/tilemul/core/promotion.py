@@ -36,23 +36,30 @@ def arithmetic(
     if a.is_float and b.is_float:
         wider = a if a == b or a.size > b.size else b if b.size > a.size else FLOAT32
         return Arithmetic(real, real, asked or (wider if wider.size > 1 else FLOAT32))
-    if a.is_float or b.is_float or (UINT64 in (a, b) and "i" in (a.kind, b.kind)):
-        sums = FLOAT64 if asked == FLOAT64 else real
-        return Arithmetic(sums, sums, asked or real)
-
     float_step = (
         program.traced
         or any(t.is_float for t in inputs)
         or any(step[0] not in _EXACT_OPERATIONS for step in program.steps)
     )
+    no_common_integer = UINT64 in (a, b) and "i" in (a.kind, b.kind)  # NumPy takes float64
+    if (
+        a.is_float
+        or b.is_float
+        or (no_common_integer and (float_step or not asked or asked.is_float))
+    ):
+        sums = FLOAT64 if asked == FLOAT64 else real
+        return Arithmetic(sums, sums, asked or real)
+
     any_of = a == b == BOOL
-    if wide:
+    if no_common_integer:
+        usual = sums = UINT64 if asked == UINT64 else INT64
+    elif wide:
         usual = sums = DTYPES[np.promote_types(a.name, b.name).name]
     else:
         usual = BOOL if any_of else INT32 if a.size == b.size == 1 else INT64
     result = asked or (real if float_step else usual)
     if wide:
-        if result.size > usual.size:
+        if result.size > usual.size or result.is_float or float_step or program.offset:
             sums = UINT64 if usual.kind == "u" and result != INT64 else INT64
         ranges = [sums.limits]
     else:
@@ -61,7 +68,7 @@ def arithmetic(
         sums = INT32 if INT32.holds(*ranges[0]) else INT64
     if float_step:
         return Arithmetic(sums, real, result)
-    if program.offset:  # which saturates, so a double's 53 bits are plenty
+    if program.offset:  # which saturates at 32 bits or fewer, so a double's 53 are plenty
         return Arithmetic(sums, FLOAT64, result)
 
     # Steps wrap along with wide sums, if that loses nothing of an input. All others are exact.

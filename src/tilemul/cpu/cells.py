@@ -21,7 +21,7 @@ from .specs import Cells, Source
 from .weights import Panels
 
 _BLOCK_K = 512
-_LONGEST_ODD_CELL = 2048
+_LONGEST_CELL = 8192  # it is summed as one block
 _CHUNK_ELEMENTS = 1 << 18  # as float32, about a level-2 cache
 _MOST_ELEMENTS_AT_ONCE = 1 << 22  # over all threads, which bounds the memory that packing needs
 
@@ -43,8 +43,11 @@ def _cell_length(scheme: Scheme, group: int, k: int, width: int) -> int:
     if group >= k:
         lengths = [length for length in (128, 64, 32) if length <= longest]
         return min(lengths, key=lambda x: ceil_div(k, x) * Cells(scheme, width, x).size)
-    divisors = [length for length in range(1, _LONGEST_ODD_CELL + 1) if group % length == 0]
-    return max([x for x in divisors if x % 8 == 0 and x <= longest] or divisors)
+    divisors = [length for length in range(1, min(group, _LONGEST_CELL) + 1) if group % length == 0]
+    if divisors[-1] < min(group, 64):
+        raise ValueError(f"a group of {group} has no divisor from 64 to {_LONGEST_CELL}")
+    for_integers = [x for x in divisors if x % 8 == 0 and min(group, 32) <= x <= longest]
+    return max(for_integers or [x for x in divisors if 64 <= x <= _BLOCK_K] or divisors)
 
 
 def pack(

@@ -1,5 +1,6 @@
 """safetensors files. docs/weights.md describes how a `Packed` is kept in one."""
 
+import errno
 import json
 import math
 import operator
@@ -12,14 +13,19 @@ from typing import Any
 import numpy as np
 
 from ..core import tensors
-from ..core.dtypes import FLOAT8_E4M3, FLOAT8_E5M2
 from ..core.formats import Array
 from ..ops.packed import Packed, from_portable, to_portable
 from .common import blaming, require
 
 VERSION = 1
 _LONGEST_HEADER = 100_000_008  # the format's own limit
-_FLOAT8 = {"F8_E4M3": FLOAT8_E4M3, "F8_E5M2": FLOAT8_E5M2}
+_FLOAT8 = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}
 
 
 def save(path: str | os.PathLike[str], weights: Mapping[str, Any]) -> None:
@@ -48,9 +54,16 @@ def save(path: str | os.PathLike[str], weights: Mapping[str, Any]) -> None:
     manifest = json.dumps({"version": VERSION, "packed": described}, sort_keys=True)
 
     target = Path(path).resolve()  # a link stays a link
-    draft = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"path {str(path)!r} exists, and is not a regular file")
+    if target.exists() and not os.access(target, os.W_OK):  # which renaming would not notice
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+    draft = target.with_name(f".tilemul-{os.urandom(8).hex()}")
     try:
-        draft.touch(exist_ok=False)  # which reports a bad folder as the OSError that it is
+        draft.touch(exist_ok=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    try:
         mode = (target if target.exists() else draft).stat().st_mode
         try:
             library.save_file(arrays, draft, {"tilemul": manifest})
@@ -79,11 +92,13 @@ def load(path: Path) -> dict[str, Any]:
 
             def read(key: str) -> Array:
                 entry = entries.pop(key)
+                if entry["dtype"].startswith(("F4", "F6_")):
+                    raise ValueError(f"NumPy cannot hold its type, {entry['dtype']}")
                 if entry["dtype"] not in _FLOAT8:
                     return np.asarray(file.get_tensor(key))
                 first, end = entry["data_offsets"]  # the package cannot give these to NumPy
                 data = np.fromfile(path, np.uint8, end - first, offset=start + first)
-                return data.view(_FLOAT8[entry["dtype"]].to_numpy()).reshape(entry["shape"])
+                return data.view(_FLOAT8[entry["dtype"]]).reshape(entry["shape"])
 
             weights: dict[str, Any] = {}
             for name, description in manifest["packed"].items() if manifest else ():

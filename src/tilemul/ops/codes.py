@@ -70,7 +70,7 @@ def group_size(group: Any, k: int) -> int:
 
 
 def _per_group(x: Array, name: str, groups: int, n: int, group: int) -> Array:
-    if x.shape not in ((n,), (1, n), (groups, n)):
+    if x.shape not in ((), (1,), (n,), (1, n), (groups, n)):
         raise ValueError(
             f"{name} has shape {x.shape}; with a group of {group} it needs {(n,)} or {(groups, n)}"
         )

@@ -53,8 +53,10 @@ def state(request: Request) -> Statement:
         asked=out.dtype if out else request.out_dtype,
         formatted=packing is not None and packing.formatted,
     )
-    if request.program.offset and types.result.kind not in "iu":
-        raise TypeError(f"out_zero_point needs an integer out_dtype, and it is {types.result.name}")
+    if request.program.offset and (types.result.kind not in "iu" or types.result.size > 4):
+        raise TypeError(
+            f"out_zero_point needs an integer out_dtype of up to 32 bits, not {types.result.name}"
+        )
     result = out or Layout.contiguous(types.result, shape.visible)
     if request.store:
         placed = stores.place(*request.store, result, shape.full)

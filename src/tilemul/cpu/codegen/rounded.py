@@ -109,8 +109,12 @@ def generate_rounded_tile(module: Module, isa: Isa, spec: RoundedTileSpec) -> No
             if instruction.in_halves:
                 whole = _add_halves(isa, whole)
             x = whole.to(F32) if zero is None else codes.times_plus(zero, whole.to(F32))
-            x = x * scale if offset is None else x.times_plus(scale, codes * offset)
-            place.store(x.times_plus(spread(fields + _SCALE).view(F32), place.load(real)).pinned())
+            a_scale = spread(fields + _SCALE).view(F32)
+            if offset is None:  # the scales meet first, or a huge weight would overflow alone
+                x = x.times_plus(scale * a_scale, place.load(real))
+            else:
+                x = x.times_plus(scale, codes * offset).times_plus(a_scale, place.load(real))
+            place.store(x.pinned())
 
     with (
         band.tiles(spec.rows, spec.vectors * width) as (a_rows, b, result, _),

@@ -29,6 +29,12 @@ def multiply_add(instruction: Instruction, sums: Value, a: Value, b: Value) -> V
         return _added(sums, function.call(sums.type, name, a, b))
     if depth == 1:
         return a.times_plus(b, sums)
+    if a.type.bits == 8:  # a model, in the form that LLVM compiles soonest
+        bits = sums.type.bits
+        for shift in range(0, bits, 8):
+            x, y = ((z.view(z.type._replace(bits=bits)) << shift) >> (bits - 8) for z in (a, b))
+            sums += x.to(sums.type) * y.to(sums.type)
+        return sums
     products = a.to(sums.type) * b.to(sums.type)
     first, *others = (products.shuffle(range(i, a.type.lanes, depth)) for i in range(depth))
     return sums + sum(others, first)
