@@ -183,7 +183,9 @@ class _Ways:
         dtype, span = instruction.operand, isa.lanes(instruction.operand)
         reads = Reads(1.5, 0.3 * (self.b.dtype != dtype))
         tile = best_tile(isa, instruction, m, n, reads)
-        tile = Tile(tile.rows, min(tile.vectors, _STREAMS - 2))  # a and the sums need ways too
+        # a and the sums need the cache's ways too, and short lines make poor streams.
+        streams = _STREAMS - (2 if self.k * self.b.dtype.size > _PAGE else 4)
+        tile = Tile(tile.rows, min(tile.vectors, streams))
 
         def is_ready(source: Source, uses: int) -> bool:
             return (
