@@ -12,7 +12,7 @@ from ..core.dtypes import BOOL, FLOAT32, INT8, UINT8, DType
 from ..core.problem import Problem
 from .isa import Instruction, Isa
 from .sizes import block_of_k, ceil_div, even_share, round_up, source_of
-from .specs import CACHE_LINE, UNROLL, Source
+from .specs import CACHE_LINE, PAGE, UNROLL, Source
 from .tiling import Reads, Tile, best_tile, step_cycles
 
 BYTES_A_CYCLE = 20  # that a core reads from the cache that it shares
@@ -21,7 +21,6 @@ _CALL_CYCLES = 55  # for the nest to call a kernel
 _NEAR = 4 * CACHE_LINE  # the prefetcher follows a stride up to here as if it were a stream
 _STREAMS = 8  # rows of b to read side by side: the ways of a cache, so they cannot collide
 _MOST_LEVEL2 = 2 << 20  # a larger one is shared among cores
-_PAGE = 4096
 _WIDE = 1024
 _DECODE_CYCLES = 1.2  # for a vector of quantised weights
 _NARROW = 64  # a result with more rows and columns than this fills any vector well
@@ -115,8 +114,8 @@ class _Ways:
             a_type, b_type = (UINT8, INT8) if signed else (INT8, UINT8)
 
         in_place = a.dtype == a_type and not a.swapped and self.is_near(self.a_step)
-        # Rows a page apart share a set of the level-1 cache; a wide result repays copying them.
-        in_place &= self.problem.tensors[0].row % _PAGE > 0 or min(self.m, self.n) < _WIDE
+        # Rows on pages of their own strain the TLB and level 1; a wide result repays copying them.
+        in_place &= abs(self.problem.tensors[0].row) < PAGE or min(self.m, self.n) < _WIDE
         in_place &= depth == 1 or (a.order == "k" and k % depth == 0)
         left = Operand(a, a_type, False, 0) if in_place else self.packed_a(a_type, a.order)
         rows, vectors = self.m + _is_flipped(instruction, left), ceil_div(self.n, lanes)
@@ -184,7 +183,7 @@ class _Ways:
         reads = Reads(1.5, 0.3 * (self.b.dtype != dtype))
         tile = best_tile(isa, instruction, m, n, reads)
         # a and the sums need the cache's ways too, and short lines make poor streams.
-        streams = _STREAMS - (2 if self.k * self.b.dtype.size > _PAGE else 4)
+        streams = _STREAMS - (2 if self.k * self.b.dtype.size > PAGE else 4)
         tile = Tile(tile.rows, min(tile.vectors, streams))
 
         def is_ready(source: Source, uses: int) -> bool:

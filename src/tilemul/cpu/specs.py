@@ -14,6 +14,7 @@ from ..core.promotion import Arithmetic
 from .isa import Instruction
 
 CACHE_LINE = 64
+PAGE = 4096  # the smallest on any system
 UNROLL = 4  # steps along K in one pass of a tile's loop
 
 

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from .. import system
 from .methods import BYTES_A_CYCLE, Method
 from .sizes import ceil_div, even_share, round_up
-from .specs import CACHE_LINE
+from .specs import CACHE_LINE, PAGE
 
 _THREAD_CYCLES = 6_000  # the least work that repays bringing in one more thread
 _TASK_CYCLES = 300  # to claim and set up a task
 _PIECE_CYCLES = 60  # for prefetching to pick up after a jump
 _LONGEST_BATCH_CYCLES = 3_000_000  # signals are looked for between tasks
+_MAPPED_PAGES = 1024  # half of what a second-level TLB holds
 _MAX_SUMS = 1 << 20  # elements in a task, which bounds its scratch
 _MAX_PACKED_A = 4 << 20  # bytes
 _MAX_SPLIT_RESULT = 1 << 15
@@ -99,7 +100,11 @@ def _rectangle(method: Method, threads: int, slowdown: float) -> tuple[int, int]
         # Threads never run quite level, and the last task's end is waited for.
         return (ceil_div(tasks, threads) + 0.05 * (threads > 1)) * (each + _TASK_CYCLES)
 
-    heights = _cuts(m, _most_rows(method), method.tile_rows, threads)
+    # Each block of b walks all the task's rows of a and of the result, so their pages must fit.
+    pages = sum(min(1, abs(tensor.row) / PAGE) for tensor in (problem.tensors[0], result))
+    heights = _cuts(
+        m, min(_most_rows(method), int(_MAPPED_PAGES / max(pages, 0.5))), method.tile_rows, threads
+    )
     if method.a.packed and m > cached_rows:
         heights += _cuts(m, max(cached_rows - method.tile_rows, 1), method.tile_rows, threads)
     unit = math.lcm(method.tile_columns, method.b.source.width)

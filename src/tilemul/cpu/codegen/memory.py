@@ -3,9 +3,7 @@
 from ...core.dtypes import DType
 from ...jit.ir import I32, I64, U8, Operand, Type, Value
 from ..isa import Isa
-from ..specs import Source
-
-_PAGE = 4096  # the smallest on any system
+from ..specs import PAGE, Source
 
 
 def element_of(dtype: DType) -> Type:
@@ -34,7 +32,7 @@ def load(isa: Isa, address: Value, type: Type, count: Value | None = None) -> Va
         return copy.load(type)
 
     # Memory is mapped by the page, so reading on within one cannot fault.
-    within_page = (address.to(I64) & (_PAGE - 1)) <= _PAGE - size * type.lanes
+    within_page = (address.to(I64) & (PAGE - 1)) <= PAGE - size * type.lanes
     return mask.select(function.choose(within_page, lambda: address.load(type), copied), zeros)
 
 
