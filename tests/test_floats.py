@@ -85,8 +85,8 @@ def test_every_float8_value_is_read_exactly_and_gives_float32(dtype):
 
 @pytest.mark.parametrize("dtype", FLOAT8)
 def test_float8_results_round_to_nearest_even(dtype):
-    values = np.arange(2**16, dtype=np.uint16).view("float16").astype("f")  # ties among them
-    values = values[abs(values) <= 448]
+    sizes = np.arange(0x5F01, dtype=np.uint16).view("float16").astype("f")  # to 448, with ties
+    values = np.concatenate([sizes, -sizes])
     np.testing.assert_array_equal(wide(converted(values, dtype)), wide(values.astype(dtype)))
 
 
