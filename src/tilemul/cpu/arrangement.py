@@ -1,7 +1,5 @@
 """Where a, b and the sums lie for the tile, and so which kernels a method needs."""
 
-import math
-
 from .. import system
 from ..core.dtypes import FLOAT32, FLOAT64, DType
 from ..core.problem import Matrices
@@ -38,8 +36,7 @@ class Arrangement:
         self.isa, self.method, self.tasks, self.problem = isa, method, tasks, method.problem
         self.block_k = min(method.block_k, round_up(tasks.k, 16))
         self.sums_k = method.problem.packing.block_k if method.problem.packing else self.block_k
-        unit = math.lcm(method.tile_columns, method.b.source.width)
-        self.block_columns = even_share(tasks.columns, method.block_columns, unit)
+        self.block_columns = even_share(tasks.columns, method.block_columns, method.column_unit)
         self.height = tasks.rows + method.flipped * method.tile_rows  # with the strip of zeros
         self.depth = 1 if method.along_k else method.instruction.depth
         self.lanes = 1 if method.along_k else isa.lanes(method.instruction.sums)

@@ -21,7 +21,7 @@ _CALL_CYCLES = 55  # for the nest to call a kernel
 _NEAR = 4 * CACHE_LINE  # the prefetcher follows a stride up to here as if it were a stream
 _STREAMS = 8  # rows of b to read side by side: the ways of a cache, so they cannot collide
 _MOST_LEVEL2 = 2 << 20  # a larger one is shared among cores
-_WIDE = 1024
+_WIDE = 1024  # rows and columns of a result from which a copy of a is repaid
 _DECODE_CYCLES = 1.2  # for a vector of quantised weights
 _NARROW = 64  # a result with more rows and columns than this fills any vector well
 _DOT_BLOCK_BYTES = 16 << 10  # of a strip of a: half a level-1 cache
@@ -54,6 +54,11 @@ class Method(NamedTuple):
     @property
     def rounded(self) -> bool:
         return _is_rounded(self.problem)
+
+    @property
+    def column_unit(self) -> int:
+        """Tasks and blocks start where both a tile and a panel of b do."""
+        return math.lcm(self.tile_columns, self.b.source.width)
 
     @property
     def total_cycles(self) -> float:

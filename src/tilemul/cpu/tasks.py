@@ -1,6 +1,5 @@
 """Cutting a method's work into tasks, and choosing how many threads take them."""
 
-import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -107,7 +106,7 @@ def _rectangle(method: Method, threads: int, slowdown: float) -> tuple[int, int]
     )
     if method.a.packed and m > cached_rows:
         heights += _cuts(m, max(cached_rows - method.tile_rows, 1), method.tile_rows, threads)
-    unit = math.lcm(method.tile_columns, method.b.source.width)
+    unit = method.column_unit
     widest = (min(n, _MAX_SUMS // max(rows, 64)) for rows in heights)
     pairs = zip(heights, widest, strict=True)
     return min(((r, c) for r, most in pairs for c in _cuts(n, most, unit, threads)), key=cycles)

@@ -21,6 +21,7 @@ class Panels(NamedTuple):
 
     A panel is one vector wide, so every shape of tile can read it. A block of K is contiguous,
     so tiles stream it; and it is fixed here, so a row's bits cannot depend on the other rows.
+    Quantised weights have the same fields, in the order that cells.py describes.
     """
 
     source: Source

@@ -70,9 +70,7 @@ class Packed:
         chosen = _chosen(self._kind.n, columns)
         layout = self._kind.source.cells
         if layout is None:
-            return self._plain(chosen).astype(
-                self.dtype if self.format else self._type(), copy=False
-            )
+            return self._plain(chosen).astype(self.dtype, copy=False)
         result = np.empty((self._kind.k, len(chosen)), np.float32)
         for chunk in cells.chunks_of(*result.shape):
             parts = cells.unpack(self._kind, self._storage, chosen[chunk])
@@ -80,11 +78,9 @@ class Packed:
                 result[:, chunk] = formats.values(layout.scheme.format, self._kind.group, parts)
         return result
 
-    def _type(self) -> np.dtype[Any]:
-        return self._kind.source.dtype.to_numpy()
-
     def _plain(self, columns: Array) -> Array:
-        return weights.unpack(self._kind, self._storage, columns).view(self._type())
+        bits = weights.unpack(self._kind, self._storage, columns)
+        return bits.view(self._kind.source.dtype.to_numpy())
 
     def _column_sums(self, compute: Callable[[], Array]) -> Array:
         if not self._sums:

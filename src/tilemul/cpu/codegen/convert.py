@@ -50,9 +50,14 @@ def e4m3_over_256(isa: Isa, x: Value) -> Value:
     return _from_float16(isa, ((x.to(Type("i", 8)).to(I16) << 7) & 0xBF80).to(U16))
 
 
+def nearest_whole(x: Value) -> Value:
+    """As requantisation rounds: ties go to even, and NaN to 0."""
+    return rounded(x.equals(x).select(x, 0))
+
+
 def _saturate(x: Value, new: DType) -> Value:
     low, high = new.limits
-    whole = rounded(x.equals(x).select(x, 0))
+    whole = nearest_whole(x)
     if new.size < 8:
         return whole.at_least(low).at_most(high).to(I64 if high >> 31 else I32).to(element_of(new))
     # No double is the greatest 64-bit integer, so that end is chosen after converting.

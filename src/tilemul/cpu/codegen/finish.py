@@ -15,8 +15,8 @@ from ...core.problem import RESULT
 from ...jit.ir import BIT, F64, I64, POINTER, Function, Module, Type, Value, Variable
 from ..isa import Isa
 from ..specs import Access, FinishSpec, Nest
-from .convert import convert
-from .elementary import Elementary, rounded
+from .convert import convert, nearest_whole
+from .elementary import Elementary
 from .memory import element_of, first_lanes, gather, in_order, load, scatter, store
 from .records import Record
 
@@ -89,7 +89,7 @@ def generate_finish(module: Module, isa: Isa, spec: FinishSpec) -> None:
         dtype = types.steps
         if spec.program.offset:
             dtype = dtype if types.result.size < 4 else FLOAT64
-            value = rounded(value.equals(value).select(value, 0)).to(element_of(dtype))
+            value = nearest_whole(value).to(element_of(dtype))
             value += read(inputs[-1], dtype)
         result.write(first_row + row, column, convert(isa, value, dtype, types.result), count)
 

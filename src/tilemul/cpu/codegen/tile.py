@@ -71,7 +71,7 @@ def _settled(instruction: Instruction, sums: Value) -> Value:
 
 
 class Band:
-    """The arguments and the outer loops that both kinds of tile share."""
+    """The arguments and the outer loops that every kind of tile shares."""
 
     def __init__(self, module: Module, isa: Isa, sums: DType) -> None:
         self.isa, self.stored = isa, element_of(sums)
