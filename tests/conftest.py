@@ -1,3 +1,4 @@
+import math
 import os
 import tempfile
 
@@ -7,9 +8,10 @@ from hypothesis import HealthCheck, settings
 import tilemul as tm
 from tilemul import system
 from tilemul.cpu import host
-from tilemul.cpu import isa as isas
+from tilemul.cpu.target import isa as isas
+from tilemul.dispatch import call
+from tilemul.dispatch.call import forget_plans
 from tilemul.jit import compiler
-from tilemul.ops.call import forget_plans
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -71,5 +73,7 @@ def isa(request):
 
 
 @pytest.fixture(autouse=True)
-def _two_threads():
+def _two_threads_and_exact_plans(monkeypatch):
+    """Most tests call each shape once, and should reach the kernels that a repeated call has."""
     tm.set_num_threads(2)
+    monkeypatch.setattr(call, "FEW_PLANS", math.inf)

@@ -22,9 +22,9 @@ from cuda.bindings import driver as bindings
 from triton.runtime import interpreter
 
 from tilemul.cuda import compiler, discovery, driver, launching
+from tilemul.dispatch import proof
+from tilemul.dispatch.call import forget_plans
 from tilemul.jit import compiler as llvm
-from tilemul.ops import proof
-from tilemul.ops.call import forget_plans
 
 NARROW = {
     tl.bfloat16: ml_dtypes.bfloat16,

@@ -3,7 +3,8 @@
     python tests/fuzz.py CASES [FIRST_SEED [ISA]]
 
 A seed gives one case. Its types, layouts and epilogue come from one of a few hundred templates, so
-cases share compiled kernels. Values are small whole numbers: results must then be exact.
+cases share compiled kernels. Values are small whole numbers: results must then be exact. Each call
+is made three times, to reach the fast path, with its small arguments changed in place in between.
 """
 
 import ctypes
@@ -34,6 +35,13 @@ TYPES = [
     ),
 ]
 ORDERS = ["C", "C", "C", "F", "padded", "stepped", "reversed", "permuted", "swapped"]
+# Each way to give a number. The arrays can then be changed in place.
+SCALARS = [
+    lambda x, dtype: x,
+    lambda x, dtype: np.dtype(dtype).type(x),
+    lambda x, dtype: np.array(x, dtype),
+    lambda x, dtype: np.array(x, np.result_type(type(x))),
+]
 EINSUMS = [
     "abcd,bedf->acef",
     "bqhd,bkhd->bhqk",
@@ -61,7 +69,7 @@ def arena(_):
 class Case:
     def __init__(self, seed, templates=TEMPLATES):
         self.kind, self.size = random.Random(seed % templates), random.Random(seed)
-        self.values, self.fenced = np.random.default_rng(seed), []
+        self.values, self.fenced, self.small = np.random.default_rng(seed), [], []
         self.a_type, self.b_type = self.kind.choice(TYPES)
 
     def length(self, most=70):
@@ -104,52 +112,71 @@ class Case:
         for x, memory, before in self.fenced:
             assert (memory == before).all(), f"memory beside or within {x.shape} changed"
 
-    def steps(self, sums, bias_shape):
-        """The epilogue's options, and what they make of the sums."""
-        options, real = {}, sums.dtype.kind != "c"
-        kind = self.kind.choice(["float32", "float16", "int8"])
+    def scalar(self, value, dtype):
+        given = self.kind.choice(SCALARS)(value, dtype)
+        self.small += [given] if type(given) is np.ndarray else []
+        return given
+
+    def steps(self, shape, is_real, bias_shape):
+        """The epilogue's options, and a function that applies them as they then are."""
+        options, kind = {}, self.kind.choice(["float32", "float16", "int8"])
         if self.kind.random() < 0.3:
-            options["scale"], sums = 0.5, sums * 0.5
+            options["scale"] = self.scalar(0.5, "float32")
         if self.kind.random() < 0.5:
             options["bias"] = self.tensor((bias_shape[0],) if bias_shape else (), kind)
-            sums = sums + exact(options["bias"]).reshape(bias_shape)
+            self.small.append(options["bias"])
         if self.kind.random() < 0.3:
-            options["residual"] = self.tensor(sums.shape, kind)
-            sums = sums + exact(options["residual"])
-        if self.kind.random() < 0.3 and real:
-            options["activation"], sums = "relu", np.maximum(sums, 0)
-        if self.kind.random() < 0.2 and real:
-            options["epilogue"], sums = (
-                (lambda y: np.where(y < -3, 1, y)),
-                np.where(sums < -3, 1, sums),
-            )
-        return options, sums
+            options["residual"] = self.tensor(shape, kind)
+        if self.kind.random() < 0.3 and is_real:
+            options["activation"] = "relu"
+        if self.kind.random() < 0.2 and is_real:
+            bound = self.scalar(-3, "int8")
+            options["epilogue"] = lambda y: np.where(y < bound, 1, y)
+
+        def apply(sums):
+            sums = sums * exact(options.get("scale", 1))
+            sums = sums + exact(options.get("bias", np.zeros(bias_shape))).reshape(bias_shape)
+            sums = sums + exact(options.get("residual", 0))
+            sums = np.maximum(sums, 0) if "activation" in options else sums
+            return options["epilogue"](sums) if "epilogue" in options else sums
+
+        return options, apply
+
+    def turns(self):
+        """Yields twice with the arguments as they were drawn, and once with others."""
+        yield from range(2)
+        for x in self.small:
+            x += 1
+        yield
+        for x in self.small:
+            x -= 1
 
     def check(self, call, sums, bias_shape, takes_store=False):
-        options, expected = self.steps(sums, bias_shape)
+        """`sums` is a function, since zero points may change."""
+        shape, is_real = sums().shape, sums().dtype.kind != "c"
+        options, apply = self.steps(shape, is_real, bias_shape)
         dtype = (
-            "complex128"
-            if sums.dtype.kind == "c"
-            else self.kind.choice(["float32", "float64", "float16", "int8"])
+            self.kind.choice(["float32", "float64", "float16", "int8"]) if is_real else "complex128"
         )
         if dtype == "int8":  # requantised
-            options["out_zero_point"], expected = 3, np.clip(np.rint(expected) + 3, -128, 127)
-        if self.kind.random() < 0.5:
-            result = call(out_dtype=dtype, **options)
-        else:
-            out = target = self.tensor(sums.shape, dtype)
-            if takes_store and self.kind.random() < 0.3 and sums.ndim > 1:
-                target = tm.OutputStoreSpec.view(0, 1, self.kind.choice([None, 2])).wrap(
-                    np.moveaxis(out, (-2, -1), (0, 1))
-                )
-            before = out.copy()
-            call(out=target, **options)
-            result, out[...] = out.copy(), before
-        with np.errstate(over="ignore"):
-            expected = exact(np.asarray(expected).astype(dtype))
+            options["out_zero_point"] = self.scalar(3, "int8")
+        out = None if self.kind.random() < 0.5 else self.tensor(shape, dtype)
+        options["out"], options["out_dtype"] = out, dtype
+        if out is not None and takes_store and self.kind.random() < 0.3 and out.ndim > 1:
+            spec = tm.OutputStoreSpec.view(0, 1, self.kind.choice([None, 2]))
+            options["out"] = spec.wrap(np.moveaxis(out, (-2, -1), (0, 1)))
         # Bytes of 200 make sums that float32 steps round.
         tolerance = 1e-3 if "uint8" in (self.a_type, self.b_type) and dtype != "int8" else 0
-        np.testing.assert_allclose(exact(result), expected, tolerance, 8e3 * tolerance)
+        for _ in self.turns():
+            before, result = np.copy(out), call(**options)
+            if out is not None:
+                result, out[...] = out.copy(), before
+            expected = apply(sums())
+            if dtype == "int8":
+                expected = np.clip(np.rint(expected) + options["out_zero_point"], -128, 127)
+            with np.errstate(over="ignore"):
+                expected = exact(np.asarray(expected).astype(dtype))
+            np.testing.assert_allclose(exact(result), expected, tolerance, 8e3 * tolerance)
 
     def weights(self, b, pack):
         """As they are or packed, and their values."""
@@ -165,10 +192,13 @@ class Case:
         return pack(b, format if format == "bfloat16" else None)
 
     def zero_points(self, names):
-        is_bytes = {self.a_type, self.b_type} <= {"int8", "uint8"}
-        return (
-            dict(zip(names, (3, 1), strict=True)) if is_bytes and self.kind.random() < 0.5 else {}
-        )
+        """The options, and their two values."""
+        if not {self.a_type, self.b_type} <= {"int8", "uint8"} or self.kind.random() < 0.5:
+            return {}, (0, 0)
+        values = self.scalar(3, self.a_type), self.scalar(1, self.b_type)
+        if self.kind.random() < 0.5:  # as packed weights' fast path has them
+            return {names[0]: values[0]}, (values[0], 0)
+        return dict(zip(names, values, strict=True)), values
 
     def matmul(self):
         sizes = [self.length() for _ in "mkn"]
@@ -179,11 +209,13 @@ class Case:
         a = self.tensor((*batch, m, k), self.a_type)
         b = self.tensor((*batch * (not shared), k, n), self.b_type)
         right = self.weights(b, tm.pack) if b.ndim == 2 else b
-        zeros = self.zero_points(["a_zero_point", "b_zero_point"])
+        zeros, (a_zero, b_zero) = self.zero_points(["a_zero_point", "b_zero_point"])
         precision = self.kind.choice([None, "bfloat16"])
-        sums = (exact(a) - 3 * bool(zeros)) @ (exact(b) - bool(zeros))
         self.check(
-            lambda **x: tm.matmul(a, right, precision=precision, **zeros, **x), sums, (n,), True
+            lambda **x: tm.matmul(a, right, precision=precision, **zeros, **x),
+            lambda: (exact(a) - a_zero) @ (exact(b) - b_zero),
+            (n,),
+            True,
         )
 
     def conv(self):
@@ -218,30 +250,29 @@ class Case:
 
         x = self.tensor(stored((size.randint(1, 2), groups * channels, *sides)), self.a_type)
         w = self.tensor((groups * filters, channels, *taps), self.b_type)
-        zeros = self.zero_points(["x_zero_point", "w_zero_point"])
+        zeros, (x_zero, w_zero) = self.zero_points(["x_zero_point", "w_zero_point"])
         right = self.weights(w, tm.pack_filter)
         image = (
             exact(x)
             if layout == "NCHW"
             else np.moveaxis(exact(x), -1, x.ndim - 3).reshape(len(x), -1, *sides)
         )
-        image = np.pad(image - 3 * bool(zeros), [(0, 0), (0, 0), *padding])
         spans = [(t - 1) * d + 1 for t, d in zip(taps, dilation, strict=True)]
-        patches = np.lib.stride_tricks.sliding_window_view(
-            image.reshape(len(x), groups, channels, *image.shape[2:]), spans, (3, 4)
-        )
-        patches = patches[:, :, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
-        sums = np.einsum(
-            "ngcyxhw,gochw->ngoyx",
-            patches,
-            (exact(w) - bool(zeros)).reshape(groups, filters, *w.shape[1:]),
-            optimize=True,
-        )
-        sums, bias_shape = sums.reshape(len(x), -1, *sums.shape[3:]), (groups * filters, 1, 1)
-        if layout == "NHWC":
-            sums, bias_shape = np.moveaxis(sums, 1, -1), bias_shape[:1]
-        elif layout != "NCHW":
-            sums, bias_shape = np.moveaxis(sums.reshape(len(x), -1, 4, *sums.shape[2:]), 2, -1), ()
+
+        def sums():
+            padded = np.pad(image - x_zero, [(0, 0), (0, 0), *padding])
+            patches = np.lib.stride_tricks.sliding_window_view(
+                padded.reshape(len(x), groups, channels, *padded.shape[2:]), spans, (3, 4)
+            )
+            patches = patches[:, :, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+            kernel = (exact(w) - w_zero).reshape(groups, filters, *w.shape[1:])
+            y = np.einsum("ngcyxhw,gochw->ngoyx", patches, kernel, optimize=True)
+            y = y.reshape(len(x), -1, *y.shape[3:])
+            if layout == "NCHW_VECT_C":
+                return np.moveaxis(y.reshape(len(x), -1, 4, *y.shape[2:]), 2, -1)
+            return np.moveaxis(y, 1, -1) if layout == "NHWC" else y
+
+        bias_shape = {"NCHW": (groups * filters, 1, 1), "NHWC": (groups * filters,)}.get(layout, ())
         options = {
             "stride": stride,
             "padding": padding,
@@ -260,7 +291,9 @@ class Case:
             for term, dtype in zip(terms, (self.a_type, self.b_type), strict=True)
         )
         sums = np.einsum(subscripts, exact(a), exact(b), optimize=True)
-        self.check(lambda **x: tm.einsum(subscripts, a, b, **x), np.asarray(sums), sums.shape[-1:])
+        self.check(
+            lambda **x: tm.einsum(subscripts, a, b, **x), lambda: np.asarray(sums), sums.shape[-1:]
+        )
 
     def topk(self):
         if "complex" in self.a_type + self.b_type:
@@ -269,13 +302,14 @@ class Case:
         a = self.tensor((m, depth), self.a_type)
         b = self.tensor((depth, n), self.b_type)
         largest = self.kind.random() < 0.5
-        options, scores = self.steps(exact(a) @ exact(b), (n,))
+        (options, apply), right = self.steps((m, n), True, (n,)), self.weights(b, tm.pack)
         k = self.size.choice([1, self.size.randint(0, min(n, 20)), self.size.randint(0, n)])
-        values, indices = tm.topk(a, self.weights(b, tm.pack), k, largest=largest, **options)
-        np.testing.assert_array_equal(
-            indices, np.argsort(-scores if largest else scores, -1, stable=True)[:, :k]
-        )
-        np.testing.assert_array_equal(values, np.take_along_axis(scores, indices, -1))
+        for _ in self.turns():
+            values, indices = tm.topk(a, right, k, largest=largest, **options)
+            scores = apply(exact(a) @ exact(b))
+            order = np.argsort(-scores if largest else scores, -1, stable=True)
+            np.testing.assert_array_equal(indices, order[:, :k])
+            np.testing.assert_array_equal(values, np.take_along_axis(scores, indices, -1))
 
 
 def exact(x):
@@ -296,7 +330,9 @@ if __name__ == "__main__":
 
     from conftest import runnable
 
-    from tilemul.cpu import host, isa, kernels
+    from tilemul.cpu import host
+    from tilemul.cpu.runtime import kernels
+    from tilemul.cpu.target import isa
 
     faulthandler.enable()
     count, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0

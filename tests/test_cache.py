@@ -10,9 +10,12 @@ from tilemul.jit import cache, compiler
 
 # Prints the product, and whether anything had to be generated.
 CALL = """
-    import sys, numpy as np, tilemul as tm
+    import numpy as np, tilemul as tm
+    from tilemul.jit import cache
+    kept, keep = [], cache.keep
+    cache.keep = lambda *entry: kept.append(keep(*entry))
     result = tm.matmul(np.ones((9, 9), "f"), np.ones((9, 9), "f"), bias=1.0)
-    print(result.sum(), "compiled" if "tilemul.jit.ir" in sys.modules else "cached")
+    print(result.sum(), "compiled" if kept else "cached")
 """
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 

@@ -16,8 +16,8 @@ import tilemul as tm
 emulator = pytest.importorskip("emulator", reason="needs the cuda extra, which is for Linux")
 
 from tilemul.cuda import schedule  # noqa: E402
-from tilemul.ops import proof  # noqa: E402
-from tilemul.ops.call import forget_plans  # noqa: E402
+from tilemul.dispatch import proof  # noqa: E402
+from tilemul.dispatch.call import forget_plans  # noqa: E402
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 on_hardware = [pytest.param(name, marks=needs_gpu) for name in ("hardware", "hardware-wmma")]

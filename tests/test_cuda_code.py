@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 
 import tilemul as tm
-from tilemul.core.dlpack import DLDevice
-from tilemul.core.epilogue import record
+from tilemul.core.dldevice import DLDevice
 from tilemul.cuda import plan
 from tilemul.cuda.codegen.select import generate_select
 from tilemul.cuda.compiler import compiled
 from tilemul.cuda.weights import planes_for
-from tilemul.ops.call import stated
-from tilemul.ops.geometry import convolution
-from tilemul.ops.matmul import MATMUL
-from tilemul.ops.topk import searching
+from tilemul.dispatch.lowering.convolution import convolution
+from tilemul.dispatch.lowering.product import MATMUL
+from tilemul.dispatch.lowering.search import searching
+from tilemul.dispatch.statement import stated
+from tilemul.dispatch.tracing import record
 
 triton = pytest.importorskip("triton", reason="needs the cuda extra, which is for Linux")
 TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"

@@ -12,7 +12,7 @@ from reference import python, random
 
 import tilemul as tm
 from tilemul.core import devices
-from tilemul.cpu import runtime
+from tilemul.cpu.runtime import pool
 
 V1, V2, V3, V4, V5 = tm.TensorCoreGeneration
 FLOAT8 = {"float8_e4m3fn", "float8_e5m2"}
@@ -88,7 +88,9 @@ def test_explain_gives_the_plan():
     report = tm.explain(a, b, bias=b[0], activation="gelu")
     assert (report.bound, report.threads, report.operations) == ("compute", 2, 2**31)
     assert 0 < report.roofline_seconds <= report.seconds
-    assert all(f"# {name}" in report.assembly for name in ("tile_00", "pack_b", "finish"))
+    assert all(
+        f"# {name}" in report.assembly for name in ("Microkernel", "PackKernel", "EpilogueKernel")
+    )
     assert report.kernel in str(report)
     assert report.kernel in report._repr_html_()
     assert tm.explain(a[:1], b).bound == "memory"
@@ -102,7 +104,7 @@ def test_explain_runs_no_product(monkeypatch):
     a, b, out = random((9, 70), "uint8"), tm.pack(random((70, 8), "int8")), np.zeros((9, 8), "i")
     tm.devices()
     with monkeypatch.context() as patch:
-        patch.setattr(runtime, "launch", None)
+        patch.setattr(pool, "launch", None)
         tm.explain(a, b, out=out, a_zero_point=3, b_zero_point=2)
     assert not out.any()
     assert (tm.matmul(a, b, a_zero_point=3) == (a.astype(int) - 3) @ b.unpack()).all()
@@ -148,7 +150,7 @@ def test_profile_has_an_entry_for_each_call(tmp_path):
     assert "64 x 96 x 64" in calls._repr_html_()
     calls.plot(tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-    assert runtime.shortcuts  # once it is off, calls skip Python again
+    assert pool.shortcuts  # once it is off, calls skip Python again
 
 
 def test_an_empty_profile_and_a_missing_extra(monkeypatch):

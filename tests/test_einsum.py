@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from reference import LAYOUTS, random
 
 import tilemul as tm
-from tilemul.cpu import loops, plan
-from tilemul.ops.call import forget_plans
+from tilemul.cpu import planner
+from tilemul.cpu.loops import plan as loops
+from tilemul.dispatch.call import forget_plans
 
 
 @st.composite
@@ -65,7 +66,7 @@ def test_every_way_of_plain_loops(isa, monkeypatch, subscripts, sizes, dtype):
         return ways[index]
 
     monkeypatch.setattr(loops, "cheapest", chosen)
-    monkeypatch.setattr(plan, "_TILE_OPTIMISM", np.inf)
+    monkeypatch.setattr(planner, "_OPTIMISM", np.inf)
     while index < len(ways):
         forget_plans()
         np.testing.assert_array_equal(tm.einsum(subscripts, a, b, out_dtype=wide), expected)
@@ -79,7 +80,7 @@ def test_plain_loops_sum_long_axes_accurately_on_any_threads():
     with tm.profile() as calls:
         found = tm.einsum("abc,bca->c", abs(a), abs(b))
     tm.set_num_threads(1)
-    assert calls[0].kernel.endswith("parts")
+    assert "split-K" in calls[0].kernel
     assert "plain loops" in calls[0].kernel
     assert (found == tm.einsum("abc,bca->c", abs(a), abs(b))).all()
     np.testing.assert_allclose(found, np.einsum("abc,bca->c", abs(a), abs(b), dtype=float), 2e-6)
@@ -198,7 +199,6 @@ def test_a_label_of_one_operand_is_summed_first():
         ("i,kj", "'i' labels 1 axes"),
         ("i$,kj", r"'\$'"),
         ("ij,kj,k", "3 operands"),
-        ("...j,kj->k", r"no '\.\.\.'"),
     ],
 )
 def test_bad_notation_names_the_label(subscripts, message):

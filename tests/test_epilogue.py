@@ -7,7 +7,7 @@ import pytest
 from reference import ACTIVATIONS, LAYOUTS, assert_product, random, wide
 
 import tilemul as tm
-from tilemul.cpu import kernels
+from tilemul.cpu.runtime import kernels
 
 NAMES = [name for name in ACTIVATIONS if name]
 

@@ -11,16 +11,19 @@ from reference import MAIN_TYPES
 import tilemul as tm
 from tilemul import system
 from tilemul.core.dtypes import DTYPES
-from tilemul.core.epilogue import Program, record
+from tilemul.core.expression import Expression
 from tilemul.core.formats import Weights
-from tilemul.core.tensors import NUMPY
-from tilemul.cpu import host, kernels, plan
-from tilemul.cpu import isa as isas
-from tilemul.cpu.specs import SCRATCH_BYTES
-from tilemul.cpu.weights import panels_for
-from tilemul.ops.matmul import MATMUL
-from tilemul.ops.request import Request
-from tilemul.ops.statement import state
+from tilemul.cpu import host, planner
+from tilemul.cpu.gemm.panels import panels_for
+from tilemul.cpu.runtime import kernels
+from tilemul.cpu.runtime.records import encode
+from tilemul.cpu.runtime.scheduler import SCRATCH_BYTES
+from tilemul.cpu.target import isa as isas
+from tilemul.dispatch.lowering.product import MATMUL
+from tilemul.dispatch.request import Request
+from tilemul.dispatch.statement import state
+from tilemul.dispatch.tracing import record
+from tilemul.interop.numpy import NUMPY
 
 x86 = pytest.mark.skipif(system.architecture() != "x86_64", reason="reads x86 assembly")
 SETS = {isa.name: isa for isa in isas.ISAS}
@@ -31,6 +34,16 @@ def each_of(*names):
 
 
 each_avx = each_of("avx2", "avx_vnni", "avx512", "avx512_vnni")
+
+
+def kernels_of(program):
+    found = []
+    encode([step.record for step in program.steps], lambda kernel: found.append(kernel) or 0)
+    return list(dict.fromkeys(found))
+
+
+def full_microkernel(program):
+    return program.steps[0].record.blocking.microkernels[-2]
 
 
 def planned(target, m, k, n, dtype, orders="CC", threads=2, fused=False):
@@ -45,14 +58,14 @@ def planned(target, m, k, n, dtype, orders="CC", threads=2, fused=False):
     problem = state(
         Request(MATMUL, *operands, None, None, None, None, program, forms, names)
     ).problem
-    return plan.plan(target, problem, threads)
+    return planner.plan(target, problem, threads)
 
 
 @x86
 @each_avx
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint8"])
 def test_the_inner_loop_is_the_instruction_and_does_not_spill(target, dtype):
-    tile = planned(target, 1024, 1024, 1024, dtype).kernels["tile_00"]
+    tile = full_microkernel(planned(target, 1024, 1024, 1024, dtype))
     assert tile.instruction == target.instruction_for(DTYPES[dtype])
     assert tile.rows * tile.vectors >= 0.75 * target.registers
     text = kernels.assembly(target, tile)
@@ -81,7 +94,7 @@ def test_the_inner_loop_is_the_instruction_and_does_not_spill(target, dtype):
 )
 def test_other_sets_have_their_instruction_and_do_not_spill(name, dtype, instruction, count):
     text = kernels.assembly(
-        SETS[name], planned(SETS[name], 1024, 1024, 1024, dtype).kernels["tile_00"]
+        SETS[name], full_microkernel(planned(SETS[name], 1024, 1024, 1024, dtype))
     )
     loops = re.findall(
         r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\t(?:j|b\.|cb)\w+\t[^\n]*\1$", text, re.M | re.S
@@ -100,9 +113,9 @@ def test_bfloat16_precision_takes_the_bfloat16_instruction():
         ("bfloat16", "avx512_bf16", "vdpbf16ps"),
     ):
         problem = state(
-            Request(MATMUL, a, a, None, None, None, precision, Program(), (), ())
+            Request(MATMUL, a, a, None, None, None, precision, Expression(), (), ())
         ).problem
-        assert plan.plan(SETS[name], problem, 1).method.instruction.mnemonic == mnemonic
+        assert planner.plan(SETS[name], problem, 1).summary().instruction.mnemonic == mnemonic
 
 
 @x86
@@ -111,7 +124,7 @@ def test_bfloat16_precision_takes_the_bfloat16_instruction():
 def test_every_kernel_compiles_stands_alone_and_ends_clean(target, dtype):
     shapes = [(50, 77, 333, "CC"), (50, 777, 333, "FF"), (1, 999, 2001, "CC"), (2, 999, 77, "CF")]
     plans = [planned(target, m, k, n, dtype, orders, fused=True) for m, k, n, orders in shapes]
-    for spec in {spec for each in plans for spec in each.kernels.values()}:
+    for spec in {spec for each in plans for spec in kernels_of(each)}:
         text = kernels.assembly(target, spec)
         assert not re.search(r"call\w*\t(?!mem(cpy|set))", text)
         assert "vzeroupper" in text or not re.search(r"%[yz]mm([0-9]|1[0-5])\b", text)
@@ -125,13 +138,16 @@ def test_quantised_kernels_compile_to_their_instructions(monkeypatch, target, fo
     weights = tm.pack(np.ones((256, 70), "f"), format)  # which runs no kernel
     for m, precision in ((1, None), (50, None), (50, "int8")):
         a = NUMPY, np.dtype("f"), (m, 256), (1024, 4)
-        request = Request(MATMUL, a, weights._kind, None, None, None, precision, Program(), (), ())
-        chosen = plan.plan(target, state(request).problem, 1)
-        assert chosen.method.rounded == (precision == "int8" and "float" not in format)
-        for name, spec in chosen.kernels.items():
+        request = Request(
+            MATMUL, a, weights._kind, None, None, None, precision, Expression(), (), ()
+        )
+        chosen = planner.plan(target, state(request).problem, 1)
+        summary = chosen.summary()
+        assert ("int8" in summary.kernel) == (precision == "int8" and "float" not in format)
+        for spec in kernels_of(chosen):
             text = kernels.assembly(target, spec)
             assert "\tcall" not in text
-            assert chosen.method.instruction.mnemonic in text or "pack" in name
+            assert summary.instruction.mnemonic in text or "Microkernel" not in type(spec).__name__
 
 
 sizes = st.integers(0, 26).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
@@ -148,8 +164,12 @@ sizes = st.integers(0, 26).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits 
 )
 def test_scratch_is_bounded_and_threads_never_change_the_order(target, shape, dtype, orders, fused):
     plans = [planned(target, *shape, dtype, orders, threads, fused) for threads in (1, 2, 192)]
-    assert all(each.scratch <= SCRATCH_BYTES for each in plans)
-    assert len({(each.method, each.nest.block_k, each.nest.task_k) for each in plans}) == 1
+    assert all(each.steps[0].scratch + each.workspace <= SCRATCH_BYTES for each in plans)
+    orders = {
+        (x.kernel, x.instruction, x.tile, x.blocks[1], x.step.record.grid.task_k)
+        for x in (each.summary() for each in plans)
+    }
+    assert len(orders) == 1
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
@@ -158,6 +178,6 @@ def test_one_float_row_reads_packed_weights_in_place(dtype):
     target, held = SETS["avx512_bf16"], Weights(4096, 4096, DTYPES[dtype], False)
     a = NUMPY, np.dtype("f"), (1, 4096), (16384, 4)
     request = Request(
-        MATMUL, a, panels_for(target, held), None, None, None, None, Program(), (), ()
+        MATMUL, a, panels_for(target, held), None, None, None, None, Expression(), (), ()
     )
-    assert "pack_b" not in plan.plan(target, state(request).problem, 1).kernels
+    assert not planner.plan(target, state(request).problem, 1).steps[0].record.b.pack

@@ -11,7 +11,7 @@ import torch
 from reference import MAIN_TYPES, assert_product, python, random
 
 import tilemul as tm
-from tilemul.core import dlpack
+from tilemul.interop import dlpack
 
 
 def to_torch(x):
@@ -36,7 +36,7 @@ class Producer:
             raise TypeError("no keywords")
         capsule = self.array.__dlpack__(**options)
         if self.edit:
-            self.edit(dlpack._Tensor.from_address(dlpack._contents(capsule, b"dltensor")))
+            self.edit(dlpack.DLTensor.from_address(dlpack._contents(capsule, b"dltensor")))
         return capsule
 
 

@@ -10,15 +10,15 @@ import torch
 
 import tilemul as tm
 from tilemul import system
-from tilemul.core.epilogue import Recording
-from tilemul.cpu import host, launching
-from tilemul.cpu import isa as isas
+from tilemul.cpu import host, planner
+from tilemul.cpu.target import isa as isas
+from tilemul.dispatch.lowering.contraction import contraction
+from tilemul.dispatch.lowering.convolution import convolution
+from tilemul.dispatch.lowering.product import MATMUL
+from tilemul.dispatch.lowering.search import searching
+from tilemul.dispatch.statement import stated
+from tilemul.dispatch.tracing import Recording
 from tilemul.jit import cache, compiler
-from tilemul.ops.call import stated
-from tilemul.ops.contraction import contraction
-from tilemul.ops.geometry import convolution
-from tilemul.ops.matmul import MATMUL
-from tilemul.ops.topk import searching
 
 BY_NAME = {isa.name: isa for isa in isas.ISAS}
 
@@ -104,12 +104,12 @@ def test_the_planner_keeps_many_cores_busy(name, threads):
     precision = "tf32" if name == "winograd" else None
     problem = stated(operation, tensor(*a), tensor(*b), None, None, precision, Recording()).problem
     for isa in (BY_NAME["avx2"], BY_NAME["avx512"]):
-        plan = launching.choose(isa, problem, threads)
-        nest, sizes = plan.nest, np.ones(1)
-        cuts = (nest.batch_count, nest.task_items), (nest.k, nest.task_k or nest.k)
-        for total, each in (*cuts, (nest.m, nest.task_rows), (nest.n, nest.task_columns)):
+        step = planner.plan(isa, problem, threads).summary().step
+        grid, (_, m), sizes = step.record.grid, step.arguments[0], np.ones(1)
+        cuts = (grid.items, grid.task_items), (grid.k, grid.task_k or grid.k)
+        for total, each in (*cuts, (m, grid.row_unit), (grid.n, grid.task_columns)):
             sizes = np.outer(sizes, np.minimum(each, total - np.arange(0, total, each))).ravel()
-        busy = np.zeros(plan.tasks.threads)
+        busy = np.zeros(step.threads)
         for size in sizes:
             busy[busy.argmin()] += size
         assert sizes.sum() / (busy.max() * threads) > 0.7

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from reference import MAIN_TYPES, assert_product, python, random, wide
 
 import tilemul as tm
-from tilemul.cpu import kernels
+from tilemul.cpu.runtime import kernels
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's mmap and /proc")
 

@@ -11,13 +11,12 @@ from reference import python
 
 import tilemul as tm
 from tilemul import system
-from tilemul.core.epilogue import Recording
-from tilemul.cpu import host, runtime
-from tilemul.cpu import isa as isas
+from tilemul.cpu import host
+from tilemul.cpu.runtime import pool
+from tilemul.cpu.target import isa as isas
+from tilemul.dispatch import shortcuts
+from tilemul.dispatch.call import perform
 from tilemul.jit import compiler
-from tilemul.ops.call import planned
-from tilemul.ops.matmul import MATMUL
-from tilemul.ops.request import read_request
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
 SETUP = """
@@ -104,11 +103,11 @@ def test_many_callers_at_once_from_the_first_compilation(tmp_path):
 def test_ctrl_c_ends_a_long_call(call):
     """The signal comes from a Python thread, which can only run if the GIL was released."""
     code = f"""
+        from tilemul.dispatch.engines import CpuLaunch
         def interrupt():
             global sent
             main = threading.main_thread().ident
-            launchers = "run", "launch", "search", "<lambda>"
-            while sys._current_frames()[main].f_code.co_name not in launchers:
+            while sys._current_frames()[main].f_code is not CpuLaunch.__call__.__code__:
                 time.sleep(0.05)
             time.sleep(0.2)
             sent = time.monotonic()
@@ -160,12 +159,17 @@ def test_a_child_forked_by_a_handler_abandons_the_call_that_it_interrupted():
     assert python(SETUP + code) == "7"
 
 
-def test_a_plan_made_during_a_call_does_not_outlive_a_new_thread_count():
-    a = np.ones((300, 300), "f")
-    call = planned(2, *read_request(MATMUL, a, a, None, None, None, Recording())[0])
-    tm.set_num_threads(1)
-    call.offer_shortcut(a, a, *[None] * 11)
-    assert not runtime.shortcuts
+def test_a_plan_made_during_a_call_does_not_outlive_a_new_thread_count(monkeypatch):
+    def then_fewer_threads(*arguments):
+        done = perform(*arguments)
+        tm.set_num_threads(1)
+        return done
+
+    monkeypatch.setattr(shortcuts, "perform", then_fewer_threads)
+    for _ in range(3):
+        tm.set_num_threads(2)
+        tm.matmul(np.ones((300, 300), "f"), np.ones((300, 300), "f"))
+        assert not pool.shortcuts
 
 
 def test_exit_while_another_thread_is_in_a_call():

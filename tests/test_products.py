@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from reference import LAYOUTS, MAIN_TYPES, assert_product, random, wide
 
 import tilemul as tm
-from tilemul.cpu import methods, plan
+from tilemul.cpu.gemm.plan import GemmPlanner
+from tilemul.cpu.gemm.strategies import Strategies
+from tilemul.dispatch.call import forget_plans
 
 MORE_ISAS = ["amx", "neon_i8mm"]
 
@@ -44,18 +46,18 @@ def test_every_pairing(a_type, b_type):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
 @pytest.mark.parametrize("shape", [(3, 2301, 139), (29, 45, 19)])
-def test_every_method_and_not_only_the_chosen(monkeypatch, dtype, layout, shape):
+def test_every_strategy_and_not_only_the_chosen(monkeypatch, dtype, layout, shape):
     m, k, n = shape
     a, b = (LAYOUTS[layout](random(size, dtype)) for size in ((m, k), (k, n)))
     bias, found = random((n,), dtype), []
 
     def only_the_next(isa, problem):
-        found[:] = methods.methods(isa, problem)
-        return [found[index]]
+        found[:] = Strategies.all(isa, problem)
+        return found[index]
 
-    monkeypatch.setattr(plan, "methods", only_the_next)
+    monkeypatch.setattr(GemmPlanner, "cheapest", only_the_next)
     for index in itertools.count():
-        tm.set_num_threads(2)  # which forgets the plans
+        forget_plans()
         assert_product(tm.matmul(a, b, bias=bias), a, b, bias=bias)
         if index + 1 == len(found):
             break

@@ -8,26 +8,26 @@ from . import threadpools as threadpools
 if TYPE_CHECKING:
     from .core.devices import TensorCore as TensorCore
     from .core.devices import TensorCoreGeneration as TensorCoreGeneration
-    from .core.dlpack import DLDevice as DLDevice
-    from .core.libraries import device_of as device_of
+    from .core.dldevice import DLDevice as DLDevice
     from .core.stores import OutputStore as OutputStore
     from .core.stores import OutputStoreSpec as OutputStoreSpec
-    from .cpu.runtime import get_num_threads as get_num_threads
-    from .cpu.runtime import set_num_threads as set_num_threads
+    from .cpu.runtime.pool import get_num_threads as get_num_threads
+    from .cpu.runtime.pool import set_num_threads as set_num_threads
+    from .dispatch.lowering.reordering import TensorReordering as TensorReordering
     from .files.load import load as load
     from .files.safetensors import save as save
+    from .interop.dlpack import device_of as device_of
     from .ops.conv import conv1d as conv1d
     from .ops.conv import conv2d as conv2d
     from .ops.einsum import einsum as einsum
     from .ops.matmul import matmul as matmul
-    from .ops.pack import pack as pack
-    from .ops.pack import pack_filter as pack_filter
-    from .ops.packed import Packed as Packed
-    from .ops.reordering import TensorReordering as TensorReordering
     from .ops.topk import topk as topk
     from .report.devices import devices as devices
     from .report.explain import explain as explain
     from .report.profile import profile as profile
+    from .weights.pack import pack as pack
+    from .weights.pack import pack_filter as pack_filter
+    from .weights.packed import Packed as Packed
 
 __version__ = "0.2.0"
 
@@ -35,18 +35,18 @@ __version__ = "0.2.0"
 # product for Rich.
 _NAMES = {
     "core.devices": ("TensorCore", "TensorCoreGeneration"),
-    "core.dlpack": ("DLDevice",),
+    "core.dldevice": ("DLDevice",),
     "core.stores": ("OutputStore", "OutputStoreSpec"),
-    "core.libraries": ("device_of",),
-    "cpu.runtime": ("get_num_threads", "set_num_threads"),
+    "interop.dlpack": ("device_of",),
+    "cpu.runtime.pool": ("get_num_threads", "set_num_threads"),
     "files.load": ("load",),
     "files.safetensors": ("save",),
     "ops.conv": ("conv1d", "conv2d"),
     "ops.einsum": ("einsum",),
     "ops.matmul": ("matmul",),
-    "ops.pack": ("pack", "pack_filter"),
-    "ops.packed": ("Packed",),
-    "ops.reordering": ("TensorReordering",),
+    "weights.pack": ("pack", "pack_filter"),
+    "weights.packed": ("Packed",),
+    "dispatch.lowering.reordering": ("TensorReordering",),
     "ops.topk": ("topk",),
     "report.devices": ("devices",),
     "report.explain": ("explain",),

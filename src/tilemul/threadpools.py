@@ -2,6 +2,8 @@
 
 import threadpoolctl
 
+from .cpu.runtime import pool
+
 
 class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
     user_api = "blas"
@@ -10,14 +12,12 @@ class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
     filename_prefixes = ("_multiarray_umath",)
 
     def get_num_threads(self) -> int:
-        from .cpu import runtime
 
-        return runtime.get_num_threads()
+        return pool.get_num_threads()
 
     def set_num_threads(self, num_threads: int) -> None:
-        from .cpu import runtime
 
-        runtime.set_num_threads(max(1, min(num_threads, runtime.MAX_THREADS)))
+        pool.set_num_threads(max(1, min(num_threads, pool.MAX_THREADS)))
 
     def get_version(self) -> str:
         from . import __version__

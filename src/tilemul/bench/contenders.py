@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..ops.matmul import matmul
-from ..ops.pack import pack
+from ..weights.pack import pack
 from .cases import INTEGER_SCALE, Array, Case
 from .libraries import (
     OnnxGraph,

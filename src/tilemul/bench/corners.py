@@ -15,7 +15,7 @@ import threadpoolctl
 
 from ..core.counting import ceil_div
 from ..core.dtypes import DTYPES
-from ..core.tensors import as_numpy
+from ..interop.tensors import as_numpy
 from ..ops.conv import conv2d
 from ..ops.einsum import einsum
 from ..ops.matmul import matmul

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..ops.matmul import matmul
-from ..ops.pack import pack
+from ..weights.pack import pack
 from .cases import near
 from .race import Contenders, Prepared
 

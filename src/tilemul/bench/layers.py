@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ops.conv import conv2d
-from ..ops.pack import pack_filter
+from ..weights.pack import pack_filter
 from .cases import Array, near
 from .libraries import OnnxGraph, import_openvino, in_torch, openvino_request
 from .race import Contenders, Prepared

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..cpu import peak
+from ..cpu.peak import limits as peak
 from ..ops.matmul import matmul
-from ..ops.pack import pack
+from ..report.text import duration
+from ..weights.pack import pack
 from .cases import BEYOND_CACHE
-from .startup import first_call_seconds
+from .overheads import figures
 
 _SIZE = 4096
 FORMATS = (None, "bfloat16", "float16", "float8_e4m3fn", "int8", "int4", "mxfp4")
@@ -56,10 +57,10 @@ def wide_integers() -> Iterator[tuple[str, ...]]:
 
 def tables() -> list[tuple[str, str, Sequence[tuple[str, ...]]]]:
     """Each one's title, columns and rows."""
-    first = [(cache, f"{seconds * 1e3:.0f}") for cache, seconds in first_call_seconds().items()]
+    overheads = [(what, duration(seconds)) for what, seconds in figures()]
     columns = "format,precision,packing MB/s,1 row GB/s,of bandwidth,4 rows over 1"
     return [
         ("Weights from memory", columns, list(streaming())),
         ("Wide integers", "type,ms,NumPy ms,ratio", list(wide_integers())),
-        ("Import and first call", "kernel cache,ms", first),
+        ("Overheads", "what,time", overheads),
     ]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..ops.matmul import matmul
-from ..ops.pack import pack
+from ..weights.pack import pack
 from .cases import Array, Case
 from .libraries import OnnxGraph, from_torch, import_openvino, in_torch, openvino_request
 from .race import Prepared

@@ -10,13 +10,13 @@ from .. import __version__
 from ..core.devices import TensorCore
 from ..core.dtypes import as_dtype
 from ..core.layout import Layout
-from ..cpu import peak
+from ..cpu.peak import limits as peak
 from ..jit import cache
-from ..ops import packed
-from ..ops.pack import describe
 from ..report import text
 from ..report.devices import devices
 from ..report.explain import explain
+from ..weights import packed
+from ..weights.pack import describe
 from .output import show, show_json
 
 _CARD_MODES = ("float64", "float32", "tf32", "float16", "float8_e4m3fn", "int8")

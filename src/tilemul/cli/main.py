@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from .. import __version__
+from ..cpu.runtime import pool
 
 app = typer.Typer(
     help="The matrix unit of any machine: what it can do, and how near a product comes to that.",
@@ -183,10 +184,9 @@ def _listed(names: str | None) -> list[str]:
 
 
 def _use(threads: int | None) -> None:
-    from ..cpu import runtime
 
     if threads:
-        runtime.set_num_threads(threads)
+        pool.set_num_threads(threads)
 
 
 def main() -> None:

@@ -13,7 +13,8 @@ from ..bench import cases, limits
 from ..bench.race import Result, race
 from ..bench.suites import GPU_SUITES, SUITES, Heat, heats, own_shapes
 from ..core.extras import require
-from ..cpu import describe, runtime
+from ..cpu import describe
+from ..cpu.runtime import pool
 from ..cuda import discovery
 from ..report import text
 from ..report.plot import roofline_plot
@@ -39,12 +40,12 @@ def bench(choice: Choice, turns: int, plot: Path | None, as_json: bool) -> None:
         _check_plot(plot)
     core, results = describe.tensor_core(), list[tuple[Heat, list[Result]]]()
     if not as_json:
-        about = f"{core.name}, {core.architecture}, {runtime.get_num_threads()} threads"
+        about = f"{core.name}, {core.architecture}, {pool.get_num_threads()} threads"
         show(text.plain(f"{about}. A ratio above 1 is tilemul's win."))
     for heat in chosen:
         results.append((heat, []))
         with progress(f"{heat.suite}, {heat.dtype}", len(heat.cases)) as advance:
-            for result in race(heat.cases, heat.contenders, runtime.get_num_threads(), turns):
+            for result in race(heat.cases, heat.contenders, pool.get_num_threads(), turns):
                 results[-1][1].append(result)
                 advance()
         if not as_json:
@@ -59,7 +60,7 @@ def bench(choice: Choice, turns: int, plot: Path | None, as_json: bool) -> None:
             for title, heads, xs in tables
         }
         show_json(
-            {"device": core.name, "threads": runtime.get_num_threads(), "results": rows, **extra}
+            {"device": core.name, "threads": pool.get_num_threads(), "results": rows, **extra}
         )
     else:
         show(*_summaries(results) if names else (), *(text.table(*table) for table in tables))

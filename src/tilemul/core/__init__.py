@@ -1,1 +1,1 @@
-"""What every back end shares: types, tensors, stores, epilogues and the problem."""
+"""What every back end shares: types, layouts, stores, expressions and the problem."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from .dlpack import DLDevice
+from .dldevice import DLDevice
 from .dtypes import as_dtype
 from .stores import as_integer
 

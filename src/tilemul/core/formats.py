@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .dlpack import DLDevice
+from .dldevice import DLDevice
 from .dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, INT8, DType, as_dtype
 
 Array = np.ndarray[Any, Any]
@@ -98,7 +98,7 @@ class Weights(NamedTuple):
     scheme: Scheme | None = None
     group: int = 0  # along K, if there are scales
     filter: tuple[int, ...] = ()  # its own shape, if the matrix is a `Window`'s filter
-    narrow: bool = False  # whether plain int8 values all lie from -64 to 64
+    reduced_range: bool = False  # whether plain int8 values all lie from -64 to 64
 
     @property
     def shape(self) -> tuple[int, ...]:

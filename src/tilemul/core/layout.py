@@ -1,5 +1,6 @@
 """How a tensor's elements lie in memory, and whether two of them meet."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -17,15 +18,17 @@ class Layout(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # bytes, signed
-    swapped: bool = False  # stored in the other byte order
+    byte_swapped: bool = False  # stored in the other byte order
 
     @classmethod
-    def contiguous(cls, dtype: DType, shape: tuple[int, ...], swapped: bool = False) -> "Layout":
+    def contiguous(
+        cls, dtype: DType, shape: tuple[int, ...], byte_swapped: bool = False
+    ) -> "Layout":
         strides, step = [], dtype.size
         for size in reversed(shape):
             strides.append(step)
             step *= size
-        return cls(dtype, shape, tuple(reversed(strides)), swapped)
+        return cls(dtype, shape, tuple(reversed(strides)), byte_swapped)
 
     @classmethod
     def ordered(cls, dtype: DType, shape: tuple[int, ...], order: Sequence[int]) -> "Layout":
@@ -35,8 +38,10 @@ class Layout(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        dense = Layout.contiguous(self.dtype, self.shape, self.swapped)
-        return 0 in self.shape or self.broadcast_to(self.shape) == dense.broadcast_to(self.shape)
+        dense = Layout.contiguous(self.dtype, self.shape, self.byte_swapped)
+        if dense.strides == self.strides or 0 in self.shape:
+            return True
+        return self.broadcast_to(self.shape) == dense.broadcast_to(self.shape)
 
     @property
     def order(self) -> list[int]:
@@ -59,6 +64,8 @@ class Layout(NamedTuple):
 
     def broadcast_to(self, shape: tuple[int, ...]) -> "Layout | None":
         """These elements repeated to `shape` by strides of 0, or None if NumPy would refuse."""
+        if shape == self.shape and 1 not in shape:
+            return self
         missing = len(shape) - len(self.shape)
         if missing < 0:
             return None
@@ -67,7 +74,7 @@ class Layout(NamedTuple):
             if size not in (1, wanted):
                 return None
             strides.append(0 if size == 1 else stride)
-        return Layout(self.dtype, shape, tuple(strides), self.swapped)
+        return Layout(self.dtype, shape, tuple(strides), self.byte_swapped)
 
     def squeezed(self) -> "Layout":
         axes = [
@@ -115,3 +122,11 @@ def share_memory(x: np.ndarray[Any, Any], y: np.ndarray[Any, Any]) -> bool:
         return np.shares_memory(x, y, _OVERLAP_EFFORT)  # type: ignore[arg-type]
     except (np.exceptions.TooHardError, OverflowError):
         return True
+
+
+def aligned_empty(
+    shape: tuple[int, ...], dtype: np.dtype[Any], alignment: int = 64
+) -> np.ndarray[Any, Any]:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # quicker than `memory.ctypes`
+    return np.ndarray(shape, dtype, memory, -start % alignment)

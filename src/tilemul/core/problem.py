@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .dtypes import DType
-from .epilogue import Program
+from .axes import Digits, Dim, digits_of, merge
+from .dtypes import FLOAT32, INT32, INT64, DType
+from .expression import Expression
 from .layout import Layout
 from .promotion import Arithmetic
 from .window import Window
@@ -13,24 +14,11 @@ from .window import Window
 RESULT = 2  # its place among a problem's tensors
 
 
-# An axis that no one stride walks, as the sizes and strides of its parts, from the outermost.
-Digits = tuple[tuple[int, int], ...]
-
-
-def merged(parts: Iterable[tuple[int, int]]) -> Digits:
-    """The same axis in the fewest parts, which is at least one."""
-    digits: list[tuple[int, int]] = []
-    for size, stride in (part for part in parts if part[0] != 1):
-        outer = digits.pop()[0] if digits and digits[-1][1] == size * stride else 1
-        digits.append((outer * size, stride))
-    return ((0, 0),) if any(not size for size, _ in digits) else tuple(digits) or ((1, 0),)
-
-
 class Matrices(NamedTuple):
     """One tensor of a problem, by its strides in bytes. A stride of 0 broadcasts."""
 
     dtype: DType
-    swapped: bool
+    byte_swapped: bool
     batch: tuple[int, ...]
     row: int
     column: int
@@ -42,27 +30,33 @@ class Matrices(NamedTuple):
     def folding(
         cls,
         dtype: DType,
-        swapped: bool,
+        byte_swapped: bool,
         batch: tuple[int, ...],
         rows: Iterable[tuple[int, int]],
         columns: Iterable[tuple[int, int]],
     ) -> "Matrices":
-        down, across = merged(rows), merged(columns)
+        down, across = digits_of(rows), digits_of(columns)
         folds = (down, across) if (down[1:] or across[1:]) and down[0][0] and across[0][0] else None
-        return cls(dtype, swapped, batch, down[-1][1], across[-1][1], False, folds)
+        return cls(dtype, byte_swapped, batch, down[-1][1], across[-1][1], False, folds)
 
     @classmethod
     def of(cls, layout: Layout, by_value: bool = False) -> "Matrices":
         *batch, row, column = layout.strides
-        return cls(layout.dtype, layout.swapped, tuple(batch), row, column, by_value)
+        return cls(layout.dtype, layout.byte_swapped, tuple(batch), row, column, by_value)
+
+    @classmethod
+    def of_filter(cls, w: Layout) -> "Matrices":
+        """A filter (O, I, H, W) or (O, I, W) as the (K, O) matrix that a `Window` describes."""
+        filters, *rest = zip(w.shape, w.strides, strict=True)
+        return cls.folding(w.dtype, w.byte_swapped, (), rest[::-1], [filters])
 
     @property
     def strides(self) -> tuple[int, ...]:
         return (*self.batch, self.row, self.column)
 
     def transposed(self) -> "Matrices":
-        folds = self.folds and (self.folds[1], self.folds[0])
-        return self._replace(row=self.column, column=self.row, folds=folds)
+        dtype, byte_swapped, batch, row, column, by_value, folds = self
+        return Matrices(dtype, byte_swapped, batch, column, row, by_value, folds and folds[::-1])
 
 
 class Selection(NamedTuple):
@@ -78,16 +72,16 @@ class Problem(NamedTuple):
     m: int
     k: int
     n: int
-    tensors: tuple[Matrices, ...]  # a, b, the result, then the program's inputs
-    program: Program
+    tensors: tuple[Matrices, ...]  # a, b, the result, then the expression's inputs
+    expression: Expression
     types: Arithmetic
     packing: Any = None  # the back end's own `Packing` of b, if that is packed
     tile: tuple[int | None, int | None] = (None, None)  # the register tile asked for
     precision: str | None = None  # what the operands may be rounded to
     window: Window | None = None  # a convolution's
     selection: Selection | None = None
-    triangle: bool = False  # whether the sums above the diagonal may be left out
-    narrow: bool = False  # whether wide integers' values are known to fit 32 bits
+    triangle: bool = False  # whether what lies above the diagonal may be left out
+    rows_vary: bool = False  # whether `m` is only the most rows, and each launch says how many
 
     @property
     def matrices(self) -> int:
@@ -96,43 +90,48 @@ class Problem(NamedTuple):
     @property
     def operations(self) -> int:
         """A real multiply and an add are two."""
-        return (8 if self.types.sums.kind == "c" else 2) * self.matrices * self.m * self.k * self.n
+        return (8 if self.types.acc.kind == "c" else 2) * self.matrices * self.m * self.k * self.n
 
     def transposed(self) -> "Problem":
-        """The same sums as `b.T @ a.T`; so `a` and `b` change places."""
-        a, b, *others = (tensor.transposed() for tensor in self.tensors)
+        """The same product as `b.T @ a.T`; so `a` and `b` change places."""
+        a, b, *others = [tensor.transposed() for tensor in self.tensors]
         selection = self.selection and self.selection._replace(down=not self.selection.down)
-        turned = self._replace(m=self.n, n=self.m, tile=self.tile[::-1], selection=selection)
-        return turned._replace(tensors=(b, a, *others))
+        tensors, tile = (b, a, *others), self.tile[::-1]
+        return self._replace(m=self.n, n=self.m, tensors=tensors, tile=tile, selection=selection)
 
     def simplified(self) -> "Problem":
         """The same work on as few batch axes as the strides allow."""
         if not self.batch:
             return self
+        each = zip(*(tensor.batch for tensor in self.tensors), strict=True)
+        batch = merge(list(map(Dim, self.batch, each))[::-1])
         # The rows are one more axis, along which b does not move: a batch that shares b and
         # continues the rows' strides merges into them.
-        rows = tuple(0 if i == 1 else tensor.row for i, tensor in enumerate(self.tensors))
-        axes = [(self.m, rows)]
-        whole = not self.tensors[0].folds  # whether the rows can be continued
-        for axis in reversed(range(len(self.batch))):
-            size, strides = self.batch[axis], tuple(t.batch[axis] for t in self.tensors)
-            inner_size, inner = axes[-1]
-            if size == 1:
-                continue
-            if len(axes) == 1 and not whole:
-                axes.append((size, strides))
-            elif inner_size == 1 and strides[1] == 0:
-                axes[-1] = (size, strides)
-            elif strides == tuple(stride * inner_size for stride in inner):
-                axes[-1] = (size * inner_size, inner)
-            else:
-                axes.append((size, strides))
-        *batch, (m, rows) = reversed(axes)
+        rows = Dim(self.m, tuple(0 if i == 1 else x.row for i, x in enumerate(self.tensors)))
+        if batch and not self.tensors[0].folds and not batch[0].strides[1]:
+            rows, *rest = merge([rows, batch[0]])
+            batch[:1] = rest
         tensors = tuple(
             tensor._replace(
-                batch=tuple(strides[i] for _, strides in batch),
-                row=tensor.row if i == 1 else rows[i],
+                batch=tuple(dim.strides[i] for dim in reversed(batch)),
+                row=tensor.row if i == 1 else rows.strides[i],
             )
             for i, tensor in enumerate(self.tensors)
         )
-        return self._replace(batch=tuple(size for size, _ in batch), m=m, tensors=tensors)
+        sizes = tuple(dim.size for dim in reversed(batch))
+        return self._replace(batch=sizes, m=rows.size, tensors=tensors)
+
+    def selecting(self, k: int, largest: bool) -> "Problem":
+        """The result's tensor becomes each row's threshold: the key of its worst so far."""
+        scores = self.types.result
+        scores = FLOAT32 if scores.is_float and scores.size < 4 else scores
+        key = INT32 if scores.size < 4 or scores in (FLOAT32, INT32) else INT64
+        shape = (*self.batch, self.m, 1)
+        thresholds = Layout.contiguous(key, shape).broadcast_to(shape)
+        assert thresholds
+        a, b, _, *inputs = self.tensors
+        return self._replace(
+            tensors=(a, b, Matrices.of(thresholds), *inputs),
+            types=self.types._replace(result=scores),
+            selection=Selection(k, largest),
+        )

@@ -37,4 +37,4 @@ class Window(NamedTuple):
     channels: int  # of the image, in one group
     filters: int  # in one group
     run: int  # of the image's channels
-    zero_point: bool = False  # whether the program's first input is the padding's value
+    zero_point: bool = False  # whether the expression's first input is the padding's value

@@ -8,12 +8,11 @@ from functools import cache
 from .. import system
 from ..jit import cache as disk
 from ..jit import compiler
-from .isa import Isa, usable
+from . import trial
+from .target.isa import Isa, usable
 
 _TRIAL_SECONDS = 120
-_TRIAL = (
-    "import sys; sys.path[:] = sys.argv[2:]; from tilemul.ops import trial; trial.run(sys.argv[1])"
-)
+_TRIAL = f"import sys; sys.path[:] = sys.argv[2:]; import {trial.__name__} as t; t.run(sys.argv[1])"
 
 
 @cache

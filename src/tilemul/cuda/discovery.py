@@ -5,7 +5,7 @@ from functools import cache, partial
 
 from ..core import devices
 from ..core.devices import TensorCore
-from ..core.dlpack import CUDA, DLDevice
+from ..core.dldevice import CUDA, DLDevice
 from . import driver
 
 

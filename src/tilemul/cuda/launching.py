@@ -6,9 +6,10 @@ from functools import cache
 from typing import Any
 
 from ..core.counting import round_up
-from ..core.gpu_tensors import OnGpu
+from ..core.dtypes import INT32, INT64
 from ..core.layout import Layout
 from ..core.problem import RESULT, Problem
+from ..interop.library import OnGpu
 from . import discovery, driver
 from .codegen.select import generate_select, segments_of
 from .codegen.source import Kernel
@@ -156,7 +157,9 @@ class Launcher:
         return 16 * problem.matrices * problem.m * (segments + 1) * problem.selection.k
 
     def search(self, product: _Loaded, stream: int, slots: dict[int | str, Any]) -> None:
-        slots["values"], slots["indices"], index_type = slots[RESULT]
+        end = len(self.problem.tensors)  # the indices and their size follow the tensors
+        slots["values"], slots["indices"] = slots[RESULT], slots[end]
+        index_type = INT64 if slots[end + 1] == INT64.size else INT32
         block, n = block_of(self.problem), self.problem.n
         for first in range(0, n, block):
             slots["first"], is_last = first, first + block >= n

@@ -38,34 +38,34 @@ def plan(
     schedule = schedule or schedules.choose(problem, core, aligned)
     batch, m, _, n = Sizes.of(problem)
     if schedule.family == "wmma":
-        sums, padding = accumulator(problem, schedule), SIDE
+        acc, padding = accumulator(problem, schedule), SIDE
         first = generate_wmma(problem, schedule)
     else:
-        sums, padding = problem.types.sums, 1
+        acc, padding = problem.types.acc, 1
         first = generate_product(problem, schedule, aligned, core.cores)
     if problem.selection:
         keys = batch * m * block_of(problem) * problem.tensors[RESULT].dtype.size
         return Plan(problem, schedule, (first,), keys)
-    if schedule.family == "triton" and schedule.parts == 1:
+    if schedule.family == "triton" and schedule.splits == 1:
         return Plan(problem, schedule, (first,), 0)
-    finish = generate_finish(problem, aligned, sums, schedule.parts, padding)
+    finish = generate_finish(problem, aligned, acc, schedule.splits, padding)
     elements = batch * round_up(m, padding) * round_up(n, padding)
-    return Plan(problem, schedule, (first, finish), schedule.parts * elements * sums.size)
+    return Plan(problem, schedule, (first, finish), schedule.splits * elements * acc.size)
 
 
 def outline(chosen: Plan, core: TensorCore, traffic: list[int]) -> Outline:
     schedule, sizes, capability = chosen.schedule, Sizes.of(chosen.problem), core.capability
     assert capability
     peak, bandwidth = core.peak(schedule.mode) * 1e12, core.memory_bandwidth * 1e9
-    tiles = sizes.tiles(schedule.rows, schedule.columns) * schedule.parts
+    tiles = sizes.tiles(schedule.rows, schedule.columns) * schedule.splits
     work = round_up(tiles, core.cores) * 2 * schedule.rows * schedule.columns * sizes.k
-    compute = work / schedule.parts / (peak * _SHARE_OF_PEAK)
+    compute = work / schedule.splits / (peak * _SHARE_OF_PEAK)
     memory = (sum(traffic) + 2 * chosen.workspace) / (bandwidth * _SHARE_OF_BANDWIDTH)
     notes = {
         "implicit GEMM": chosen.problem.window,
         "TMA, persistent": schedule.tma,
         f"{schedule.stages} stages": schedule.stages > 1,
-        f"K in {schedule.parts} parts": schedule.parts > 1,
+        f"K in {schedule.splits} parts": schedule.splits > 1,
     }
     packs = [
         f"{name}, as {schedule.mode} in registers"

@@ -24,7 +24,7 @@ class Schedule(NamedTuple):
     columns: int
     depth: int
     warps: int
-    parts: int  # of K, whose sums a second kernel adds in order
+    splits: int  # of K, whose sums a second kernel adds in order
     stages: int = 1
     chunk: int = 0  # of K that is summed by itself, or 0 for all
     rounds: bool = False  # whether operands are scaled and rounded to 8 bits, tile by tile
@@ -64,15 +64,15 @@ def check(problem: Problem, core: TensorCore) -> None:
             f"{core.name} is older than compute capability 7.0, the first that is served"
         )
     types = problem.types
-    if types.sums.kind == "c":
-        raise TypeError(f"a: CUDA has no tensor-core instruction for {types.sums.name} products")
+    if types.acc.kind == "c":
+        raise TypeError(f"a: CUDA has no tensor-core instruction for {types.acc.name} products")
     for name, tensor in zip("ab", problem.tensors, strict=False):
-        if not types.sums.is_float and tensor.dtype.size > 1:
+        if not types.acc.is_float and tensor.dtype.size > 1:
             kind = tensor.dtype.name
             raise TypeError(f"{name}: CUDA has no tensor-core instruction for {kind} products")
     if types.steps.size > 8:
         raise TypeError("on CUDA, an integer scale, bias or residual may have at most 32 bits")
-    if any(t.swapped or any(x % t.dtype.size for x in t.strides) for t in problem.tensors):
+    if any(t.byte_swapped or any(x % t.dtype.size for x in t.strides) for t in problem.tensors):
         raise ValueError("on CUDA, tensors need native byte order and strides of whole elements")
 
 
@@ -81,9 +81,9 @@ def choose(problem: Problem, core: TensorCore, aligned: bool, family: str = "") 
     assert core.capability
     sizes, (a, b) = Sizes.of(problem), problem.tensors[:2]
     if (family == "wmma" or core.capability < _TRITON_FROM) and (mode := _wmma_mode(problem, core)):
-        parts = max(1, ceil_div(sizes.k, _LONGEST.get(mode, _LONGEST_ON_TENSOR_CORES)))
-        parts = max(parts, _parts(problem, core, sizes.tiles(64, 64), 32))
-        return Schedule("wmma", mode, rows=64, columns=64, depth=32, warps=4, parts=parts)
+        splits = max(1, ceil_div(sizes.k, _LONGEST.get(mode, _LONGEST_ON_TENSOR_CORES)))
+        splits = max(splits, _parts(problem, core, sizes.tiles(64, 64), 32))
+        return Schedule("wmma", mode, rows=64, columns=64, depth=32, warps=4, splits=splits)
 
     modes = core.precision_modes if core.capability >= _TRITON_FROM else frozenset()
     mode, rounds, levels = _mode(problem, modes)
@@ -91,14 +91,14 @@ def choose(problem: Problem, core: TensorCore, aligned: bool, family: str = "") 
     # Tiles that go from memory to the instruction untouched leave the registers to the sums.
     direct = not quantised and a.dtype.name == b.dtype.name == mode and size < 4
     longest = _LONGEST.get(mode, _LONGEST_ON_TENSOR_CORES)
-    if mode == "float32" and not problem.types.sums.is_float:
+    if mode == "float32" and not problem.types.acc.is_float:
         longest = _LONGEST_EXACT_IN_FLOAT32
     chunk = longest if sizes.k > longest else 0
     streams = direct and aligned and not problem.window and all(map(_has_wide_loads, (a, b)))
     tma = streams and core.capability >= (9, 0) and _suits_tma(problem, sizes)
 
     # A long epilogue takes registers from the tile, and so do float8's short sums.
-    simple = len(problem.program.steps) < 8 and problem.types.steps.size == 4
+    simple = len(problem.expression.steps) < 8 and problem.types.steps.size == 4
     simple = simple and not mode.startswith("float8")
     if not streams or chunk:
         room = 64 * 64
@@ -119,9 +119,9 @@ def choose(problem: Problem, core: TensorCore, aligned: bool, family: str = "") 
     warps = 8 if rows * columns > (64 * 128 if streams else 16 * 64) else 4
     stage = (rows * a.dtype.size + columns * b.dtype.size) * depth
     stages = max(1, min(4 if direct else 3, (core.shared_memory - (32 << 10)) // stage))
-    parts = _parts(problem, core, sizes.tiles(rows, columns), depth)
+    splits = _parts(problem, core, sizes.tiles(rows, columns), depth)
     return Schedule(
-        "triton", mode, rows, columns, depth, warps, parts, stages, chunk, rounds, levels, tma
+        "triton", mode, rows, columns, depth, warps, splits, stages, chunk, rounds, levels, tma
     )
 
 
@@ -139,10 +139,10 @@ def _wmma_mode(problem: Problem, core: TensorCore) -> str | None:
 def _mode(problem: Problem, modes: frozenset[str]) -> tuple[str, bool, bool]:
     """The fastest that is exact, or that `precision` permits; and `rounds` and `levels`."""
     a, b = problem.tensors[0].dtype, problem.tensors[1].dtype
-    sums, precision = problem.types.sums, problem.precision
-    if not sums.is_float:
+    acc, precision = problem.types.acc, problem.precision
+    if not acc.is_float:
         return "int8" if "int8" in modes else "float32", False, False
-    if sums == FLOAT64:
+    if acc == FLOAT64:
         return "float64", False, False
     planes, scheme = problem.packing, scheme_of(problem)
     format = scheme.format if scheme else None

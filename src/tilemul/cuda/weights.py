@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core import formats
 from ..core.counting import ceil_div, round_up
-from ..core.dlpack import DLDevice
+from ..core.dldevice import DLDevice
 from ..core.formats import Array, Parts, Weights
 
 ALIGNMENT = 256  # bytes, of each part of an allocation

@@ -14,9 +14,9 @@ import numpy as np
 
 from ..core.dtypes import FLOAT32
 from ..core.formats import Array, Weights
-from ..cpu.cells import chunks_of
-from ..ops.pack import describe, pack
-from ..ops.packed import Packed
+from ..cpu.quant.layout import chunks_of
+from ..weights.pack import describe, pack
+from ..weights.packed import Packed
 from . import safetensors
 from .common import Readers, blaming
 from .load import readers

@@ -14,7 +14,7 @@ import numpy as np
 from ..core.dtypes import BFLOAT16, FLOAT16
 from ..core.extras import require
 from ..core.formats import FORMATS, Array, Parts
-from ..ops import packed
+from ..weights import packed
 from .common import Readers, blaming, stored
 
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from ..core.extras import require
 from ..core.formats import Array
-from ..ops.packed import Packed, from_portable, to_portable
-from ..ops.transfer import on_host
+from ..weights.packed import Packed, from_portable, to_portable
+from ..weights.transfer import on_host
 from .common import Readers, blaming, stored
 
 VERSION = 2  # which added filters, and changed nothing else

@@ -13,7 +13,7 @@ _unchecked = [MAX_BYTES]  # bytes that this process has written since it looked
 
 def folder() -> Path:
     if chosen := os.environ.get("TILEMUL_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     import platformdirs
 
     return platformdirs.user_cache_path("tilemul", appauthor=False)

@@ -173,6 +173,8 @@ class Value:
     def to(self, element: Type) -> "Value":
         """Converts each lane's value, as a C cast does."""
         old, new = self.type, element.vector(self.type.lanes)
+        if old == new:
+            return self
         if old.kind == "c":
             return self.parts().to(new.parts).view(new)
         if new.kind == "c":

@@ -1,1 +1,1 @@
-"""The public operations: each checks its arguments and states a problem."""
+"""The public functions."""

@@ -4,14 +4,14 @@ import math
 from typing import NamedTuple
 
 from ..core.devices import TensorCore
-from ..core.dlpack import CUDA, DLDevice
+from ..core.dldevice import CUDA, DLDevice
 from ..core.outline import Outline, Roofline
-from ..cpu import describe, host, launching
+from ..cpu import describe, host, planner
 from ..cuda import discovery
 from ..cuda import plan as gpu
-from ..ops.packed import layout_for
-from ..ops.request import Request
-from ..ops.statement import state
+from ..dispatch.request import Request
+from ..dispatch.statement import state
+from ..weights.packed import layout_for
 
 
 class Entry(NamedTuple):
@@ -86,12 +86,12 @@ def analyse(request: Request, threads: int, on: TensorCore | None = None) -> Ana
         request = request._replace(b=layout_for(device, request.packing.weights))
     statement = state(request)
     problem, traffic = statement.problem, statement.traffic
-    if 0 in statement.shape.full:
+    if 0 in statement.lowering.full:
         outline = _idle(core)
     elif core.capability:
         outline = gpu.outline(gpu.plan(problem, core), core, traffic)
     else:
-        outline = describe.outline(launching.choose(host.isa(), problem, threads), traffic)
+        outline = describe.outline(isa := host.isa(), planner.plan(isa, problem, threads), traffic)
     a, b = (tensor.dtype.name for tensor in problem.tensors[:2])
     if problem.packing:
         b = f"packed {problem.packing.weights.format or b}"
@@ -100,7 +100,7 @@ def analyse(request: Request, threads: int, on: TensorCore | None = None) -> Ana
         types += f" to {result}"
     if request.precision:
         types += f", precision {request.precision}"
-    name, shape = request.operation.name, str(statement.shape)
+    name, shape = request.operation.name, str(statement.lowering)
     return Analysis(name, shape, types, core, problem.operations, sum(traffic), outline)
 
 

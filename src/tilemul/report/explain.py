@@ -10,13 +10,17 @@ from rich.console import RenderableType
 
 from ..core.devices import TensorCore
 from ..core.dtypes import FLOAT64
-from ..core.tensors import JAX, NUMPY, SCALARS
-from ..cpu import runtime
-from ..ops import packed
-from ..ops.matmul import MATMUL, matmul, read_steps
-from ..ops.pack import describe
-from ..ops.request import Request, read_request
-from ..ops.statement import state
+from ..cpu.runtime import pool
+from ..dispatch.lowering.product import MATMUL
+from ..dispatch.request import Request, read_request
+from ..dispatch.statement import state
+from ..dispatch.zero_points import read_steps
+from ..interop.jax import JAX
+from ..interop.library import SCALARS
+from ..interop.numpy import NUMPY
+from ..ops.matmul import matmul
+from ..weights import packed
+from ..weights.pack import describe
 from . import text
 from .analysis import Analysis, analyse
 
@@ -131,13 +135,18 @@ def explain(a: Any, b: Any, on: TensorCore | str | None = None, **as_matmul: Any
 
 
 def _forecast(request: Request, core: TensorCore | None) -> tuple[Analysis, float]:
-    analysis = analyse(request, runtime.get_num_threads(), core)
+    analysis = analyse(request, pool.get_num_threads(), core)
     libraries = {form[0] for _, form in request.forms}
-    program, python = request.program, _SHORTCUT_SECONDS
+    expression, python = request.expression, _SHORTCUT_SECONDS
     if analysis.core.capability:  # whose kernels run while Python goes on
         python = 0
-    elif libraries - {NUMPY, SCALARS} or program.traced or program.corrections or program.offset:
-        python = _CALL_SECONDS + _STEP_SECONDS * (len(program.steps) - 1)
+    elif (
+        libraries - {NUMPY, SCALARS}
+        or expression.traced
+        or expression.corrections
+        or expression.offset
+    ):
+        python = _CALL_SECONDS + _STEP_SECONDS * (len(expression.steps) - 1)
     if request.a[0] is JAX:
         python += _JAX_SECONDS
     return analysis, max(analysis.outline.seconds, analysis.roofline().seconds) + python

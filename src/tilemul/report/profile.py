@@ -8,9 +8,9 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from ..core.tensors import address_of
-from ..cpu import runtime
-from ..ops.call import Call, observers
+from ..cpu.runtime import pool
+from ..dispatch.call import Call, observers
+from ..interop.tensors import address_of
 from . import text
 from .analysis import Entry, analyse
 from .plot import roofline_plot
@@ -31,7 +31,7 @@ class Profile(text.Shown, Sequence[Entry]):
 
     def __enter__(self) -> "Profile":
         observers.append(self._observe)
-        runtime.shortcuts.clear()  # they run no Python; so being off costs a call nothing
+        pool.shortcuts.clear()  # they run no Python; so being off costs a call nothing
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.epilogue import record
 from ..core.formats import Array
-from ..cpu import runtime
-from ..ops.call import perform
+from ..cpu.runtime import pool
+from ..dispatch.lowering.convolution import convolution
+from ..dispatch.lowering.operation import Operation
+from ..dispatch.lowering.product import MATMUL
+from ..dispatch.shortcuts import dispatch
+from ..dispatch.zero_points import of_product
 from ..ops.conv import conv1d, conv2d
-from ..ops.geometry import convolution
-from ..ops.matmul import MATMUL, matmul
-from ..ops.packed import Packed
-from ..ops.request import Operation
+from ..ops.matmul import matmul
+from ..weights.packed import Packed
 from .storage import from_bytes, weights_of
 
 _forward_ad = torch.autograd.forward_ad
@@ -65,38 +66,12 @@ def as_tensor(array: Array) -> Any:
 def run(
     x: Any, weights: Packed, layer: Layer, scale: Any, bias: Any, residual: Any, activation: Any
 ) -> Any:
-    """Keeps to PyTorch's limit on threads.
-
-    A model repeats its calls, so one on plain CPU tensors is remembered, and then costs a lookup.
-    """
-    threads, is_plain = torch.get_num_threads(), True
-    tensors = [tensor for tensor in (x, scale, bias, residual) if tensor is not None]
-    key: tuple[Any, ...] = (
-        id(weights._kind),
-        layer,
-        threads,
-        scale is None,
-        bias is None,
-        activation,
-    )
-    for tensor in tensors:
-        key += tensor.dtype, tensor.shape, tensor.stride()
-        is_plain = is_plain and tensor.is_cpu and not tensor.is_neg()
-    if is_plain and (known := runtime.shortcuts.get(key)) and _forward_ad._current_level < 0:
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        if all(addresses):
-            call = known[0]
-            result, target = call.allocate()
-            call.run(call.launch, addresses[0], weights._storage, target, *addresses[1:])
-            return result
-    steps = record(scale, bias, residual, activation, None)
-    threads = min(runtime.get_num_threads(), threads)
-    call, result = perform(
-        layer.operation, x, weights, None, x.dtype, layer.precision, steps, threads
-    )
-    if is_plain:
-        runtime.remember(key, (call, weights._kind))  # whose identity nothing else may get
-    return result
+    """Keeps to PyTorch's limit on threads."""
+    threads = min(pool.get_num_threads(), torch.get_num_threads())
+    return dispatch(
+        of_product, layer.operation, x, weights, None, x.dtype, scale, bias, residual,
+        activation, None, layer.precision, None, None, None, threads,
+    )  # fmt: skip
 
 
 @torch.library.custom_op("tilemul::layer", mutates_args=())

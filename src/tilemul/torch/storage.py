@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from .. import __version__
-from ..core.dlpack import DLDevice
+from ..core.dldevice import DLDevice
 from ..core.dtypes import DTYPES
 from ..core.formats import FORMATS, Scheme, Weights
 from ..cpu import host
-from ..ops import packed as packing
-from ..ops.packed import Packed
+from ..weights import packed as packing
+from ..weights.packed import Packed
 
 _by_address: "weakref.WeakValueDictionary[int, Packed]" = weakref.WeakValueDictionary()
 

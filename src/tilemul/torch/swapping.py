@@ -11,11 +11,11 @@ from rich.console import RenderableType
 from torch import nn
 
 from .. import system
-from ..ops.codes import format_name
-from ..ops.pack import PACK_FORMATS
-from ..ops.packed import Packed
-from ..ops.request import check_precision
+from ..dispatch.request import check_precision
 from ..report import text
+from ..weights.codes import format_name
+from ..weights.pack import PACK_FORMATS
+from ..weights.packed import Packed
 from .fusion import Fused, fuse
 from .modules import Swapped, SwappedLayer, swapped_class
 from .operators import as_tensor

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..ops.pack import PACK_FORMATS, pack, pack_filter
-from ..ops.packed import Packed
+from ..weights.pack import PACK_FORMATS, pack, pack_filter
+from ..weights.packed import Packed
 from . import operators
 from .storage import describe, to_bytes
 

@@ -1,7 +1,8 @@
 """A tile of each operand for one step along K, and its conversion for the instruction."""
 
+from ...core.axes import Digits
 from ...core.dtypes import BOOL, DTYPES, FLOAT8_E4M3, FLOAT32, FLOAT64, INT8, UINT8, DType
-from ...core.problem import RESULT, Digits, Problem
+from ...core.problem import RESULT, Problem
 from ...jit.convert import convert, element_of
 from ...jit.ir import F32, I32, U8, Value
 from ..schedule import Schedule, Sizes

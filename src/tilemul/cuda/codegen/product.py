@@ -12,12 +12,12 @@ from ..schedule import Schedule, scheme_of
 from .codes import field_of, levels_of
 from .operands import Operands
 from .source import Kernel, Source, Tile
-from .store import block_of, place_tile, store_tile, sums_addresses
+from .store import acc_addresses, block_of, place_tile, store_tile
 
 
 def accumulator(problem: Problem, schedule: Schedule) -> DType:
     """The instruction's own type of sums."""
-    exact = schedule.mode == "int8" and not problem.types.sums.is_float
+    exact = schedule.mode == "int8" and not problem.types.acc.is_float
     return INT32 if exact else FLOAT64 if schedule.mode == "float64" else FLOAT32
 
 
@@ -43,7 +43,7 @@ class _Product(Operands):
     def generate(self, blocks: int) -> Kernel:
         source, schedule, problem = self.source, self.schedule, self.problem
         sizes = self.sizes._replace(n=block_of(problem)) if problem.selection else self.sizes
-        tiles = sizes.tiles(schedule.rows, schedule.columns) * schedule.parts
+        tiles = sizes.tiles(schedule.rows, schedule.columns) * schedule.splits
         if tiles >= 1 << 31:
             raise ValueError(f"the result has {tiles} tiles, and CUDA runs at most 2^31 - 1")
         k = source.size("K", sizes.k)
@@ -61,30 +61,30 @@ class _Product(Operands):
                 widened = ".to(tl.int64)" if max(sizes) >= 1 << 30 else ""
                 source(f"tile = tl.program_id(0){widened}")
             source(f"start, stop = 0, {k}")
-            if schedule.parts > 1:
-                parts = source.size("parts", schedule.parts, hint=False)
+            if schedule.splits > 1:
+                splits = source.size("parts", schedule.splits, hint=False)
                 unit = max(schedule.depth, 128)
-                share = source.size("share", round_up(ceil_div(sizes.k, schedule.parts), unit))
-                source(f"part, tile = tile % {parts}, tile // {parts}")
+                share = source.size("share", round_up(ceil_div(sizes.k, schedule.splits), unit))
+                source(f"part, tile = tile % {splits}, tile // {splits}")
                 source(
                     f"start = part.to({k}.dtype) * {share}",
                     f"stop = tl.minimum(start + {share}, {k})",
                 )
             place_tile(source, problem, schedule.rows, schedule.columns)
-            total = self.sums()
-            if schedule.parts == 1:
+            total = self.acc()
+            if schedule.splits == 1:
                 store_tile(source, problem, total)
             else:
-                place, stride = sums_addresses(source, problem, problem.types.sums, 1)
+                place, stride = acc_addresses(source, problem, problem.types.acc, 1)
                 source(f"tl.store({place} + part.to(tl.int64) * {stride}, {total}, m_in & n_in)")
         return source.kernel(
             min(tiles, blocks) if schedule.tma else tiles, schedule.warps, schedule.stages
         )
 
-    def sums(self) -> Value:
-        source, schedule, sums = self.source, self.schedule, self.problem.types.sums
+    def acc(self) -> Value:
+        source, schedule, acc = self.source, self.schedule, self.problem.types.acc
         shape, first, end = (schedule.rows, schedule.columns), "start", "stop"
-        total = source.value(element_of(sums), f"tl.zeros({shape}, tl.{sums.name})")
+        total = source.value(element_of(acc), f"tl.zeros({shape}, tl.{acc.name})")
         self.start_a()
         with ExitStack() as loops:
             if schedule.chunk:
@@ -102,7 +102,7 @@ class _Product(Operands):
                     source(f"k = at + {offset} + tl.zeros((), K.dtype)")
                     self.step(step)
             moved = " + 128 * (a_sums + b_sums)" if any(self.flips) else ""
-            source(f"{total} {'+=' if schedule.chunk else '='} (sums{moved}).to(tl.{sums.name})")
+            source(f"{total} {'+=' if schedule.chunk else '='} (sums{moved}).to(tl.{acc.name})")
         return total
 
     def step(self, depth: int) -> None:
@@ -157,9 +157,9 @@ class _Product(Operands):
             a, a_scale = self.operand(a, self.a.dtype), None
         part: Value = source.value(F32, f"tl.dot({a}, {b}{options}).to(tl.float32)")
         if zero is not None or offset is not None:
-            row_sums = source.value(F32, f"tl.sum({a}.to(tl.float32), 1, keep_dims=True)")
-        sums: Value = Tile(source, F32, "sums")
+            row_acc = source.value(F32, f"tl.sum({a}.to(tl.float32), 1, keep_dims=True)")
+        acc: Value = Tile(source, F32, "sums")
         if offset is not None:
-            sums = row_sums.times_plus(offset if a_scale is None else offset * a_scale, sums)
-        part = part if zero is None else row_sums.times_plus(-zero, part)
-        source(f"sums = {part.times_plus(scale if a_scale is None else scale * a_scale, sums)}")
+            acc = row_acc.times_plus(offset if a_scale is None else offset * a_scale, acc)
+        part = part if zero is None else row_acc.times_plus(-zero, part)
+        source(f"sums = {part.times_plus(scale if a_scale is None else scale * a_scale, acc)}")

@@ -8,8 +8,8 @@ from ...core.counting import ceil_div
 from ...core.dtypes import INT64, DType
 from ...core.problem import RESULT, Problem
 from ...jit.convert import element_of
+from ...jit.epilogue import score_of
 from ...jit.ir import I64
-from ...jit.program import score_of
 from .source import Kernel, Source
 from .store import block_of
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any, NamedTuple
 
-from ...core.problem import Digits
+from ...core.axes import Digits
 from ...jit.ir import BIT, Operand, Type, Value
 
 
@@ -77,7 +77,7 @@ class Source:
         return name
 
     def offset(self, name: str, index: str, digits: Digits, size: int) -> str:
-        """In elements of that size, of an index along an axis of those parts."""
+        """In elements of that size, of an index along an axis of those digits."""
         terms = []
         for place, (length, stride) in enumerate(reversed(digits)):
             part = index

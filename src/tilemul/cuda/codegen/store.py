@@ -2,13 +2,14 @@
 
 from functools import partial
 
+from ...core.axes import digits_of
 from ...core.counting import ceil_div, round_up
 from ...core.dtypes import DType
 from ...core.layout import Layout
-from ...core.problem import RESULT, Matrices, Problem, merged
+from ...core.problem import RESULT, Matrices, Problem
 from ...jit.convert import convert, element_of
+from ...jit.epilogue import apply_epilogue, key_of
 from ...jit.ir import I32, I64, Type, Value
-from ...jit.program import finished, key_of
 from ..schedule import Sizes
 from .source import Kernel, Source
 
@@ -47,7 +48,7 @@ def block_of(problem: Problem) -> int:
 def batch_offset(source: Source, name: str, problem: Problem, tensor: Matrices) -> str:
     if problem.window or not any(tensor.batch):
         return "0"
-    digits = merged(zip(problem.batch, tensor.batch, strict=True))
+    digits = digits_of(zip(problem.batch, tensor.batch, strict=True))
     return source.offset(f"{name}_item", "item", digits, tensor.dtype.size)
 
 
@@ -64,9 +65,11 @@ def _addresses(source: Source, name: str, problem: Problem, slot: int) -> tuple[
         "tl.zeros((1, 1), tl.int32)",
     ]
     masks = ["tl.full((1, 1), 1, tl.int1)"]
-    for axis, index, parts in (("m", "m", rows), ("n", "channel", columns)):
-        if slot == RESULT or any(stride for _, stride in parts):
-            terms.append(source.offset(f"{name}_{axis}", index, merged(parts), tensor.dtype.size))
+    for axis, index, digits in (("m", "m", rows), ("n", "channel", columns)):
+        if slot == RESULT or any(stride for _, stride in digits):
+            terms.append(
+                source.offset(f"{name}_{axis}", index, digits_of(digits), tensor.dtype.size)
+            )
             masks.append(f"{axis}_in")
     return " + ".join(terms), " & ".join(masks)
 
@@ -82,8 +85,8 @@ def store_tile(source: Source, problem: Problem, total: Value) -> None:
         return convert(source, stored, tensor.dtype, dtype)
 
     inputs = [partial(read, slot) for slot in range(RESULT + 1, len(problem.tensors))]
-    result, outside = finished(
-        source, problem.program, problem.types, total, inputs, [None] * len(inputs)
+    result, outside = apply_epilogue(
+        source, problem.expression, problem.types, total, inputs, [None] * len(inputs)
     )
     if outside is not None:
         with source.block(f"if tl.max(({outside} & m_in & n_in).to(tl.int32)) > 0"):
@@ -99,7 +102,7 @@ def store_tile(source: Source, problem: Problem, total: Value) -> None:
         source(f"tl.store({addresses}, {result}, {mask})")
 
 
-def sums_addresses(source: Source, problem: Problem, dtype: DType, padding: int) -> tuple[str, str]:
+def acc_addresses(source: Source, problem: Problem, dtype: DType, padding: int) -> tuple[str, str]:
     """In the workspace, which is [part][item][row][column]; and the stride between parts."""
     batch, m, _, n = Sizes.of(problem)
     m, n = round_up(m, padding), round_up(n, padding)
@@ -110,16 +113,16 @@ def sums_addresses(source: Source, problem: Problem, dtype: DType, padding: int)
 
 
 def generate_finish(
-    problem: Problem, aligned: bool, dtype: DType, parts: int, padding: int
+    problem: Problem, aligned: bool, dtype: DType, splits: int, padding: int
 ) -> Kernel:
     """Adds the parts' sums in order, and stores them through the epilogue."""
-    source, sums = Source(aligned), element_of(problem.types.sums)
+    source, acc = Source(aligned), element_of(problem.types.acc)
     source("tile = tl.program_id(0).to(tl.int64)")
     place_tile(source, problem, *_FINISH_TILE)
-    place, stride = sums_addresses(source, problem, dtype, padding)
-    total = source.value(sums, f"tl.zeros({_FINISH_TILE}, tl.{problem.types.sums.name})")
+    place, stride = acc_addresses(source, problem, dtype, padding)
+    total = source.value(acc, f"tl.zeros({_FINISH_TILE}, tl.{problem.types.acc.name})")
     source(f"place = {place}")
-    with source.block(f"for _ in range({source.size('parts', parts, hint=False)})"):
+    with source.block(f"for _ in range({source.size('parts', splits, hint=False)})"):
         source(f"{total} += tl.load(place, m_in & n_in, 0).to({total}.dtype)", f"place += {stride}")
     store_tile(source, problem, total)
     return source.kernel(Sizes.of(problem).tiles(*_FINISH_TILE), 4)
@@ -129,7 +132,9 @@ def generate_copy(target: Layout) -> Kernel:
     """From a contiguous tensor in slot 0 to one of that layout in slot 1."""
     source, size = Source(aligned=False), target.dtype.size
     element, count = Type("u", 8 * size), target.nbytes // size
-    offset = source.offset("to", "i", merged(zip(target.shape, target.strides, strict=True)), size)
+    offset = source.offset(
+        "to", "i", digits_of(zip(target.shape, target.strides, strict=True)), size
+    )
     source(
         "i = tl.program_id(0).to(tl.int64) * 1024 + tl.arange(0, 1024)",
         f"there = i < {source.size('count', count, hint=False)}",

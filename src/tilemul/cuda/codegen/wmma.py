@@ -20,7 +20,7 @@ _WMMA = "llvm.nvvm.wmma.m16n16k16"
 
 def generate_wmma(problem: Problem, schedule: Schedule) -> Kernel:
     sizes, (a, b) = Sizes.of(problem), problem.tensors[:2]
-    numbers = sizes._asdict() | {"share": round_up(ceil_div(sizes.k, schedule.parts), _DEPTH)}
+    numbers = sizes._asdict() | {"share": round_up(ceil_div(sizes.k, schedule.splits), _DEPTH)}
     numbers |= {"a_line": a.row, "a_step": a.column, "b_line": b.column, "b_step": b.row}
     for axis, length in enumerate(problem.batch):
         numbers |= {f"size{axis}": length, f"a{axis}": a.batch[axis], f"b{axis}": b.batch[axis]}
@@ -37,7 +37,7 @@ def generate_wmma(problem: Problem, schedule: Schedule) -> Kernel:
     given = {x.name: value for x, value in zip(parameters, function.arguments, strict=True)}
     _Kernel(function, given, a, b, len(problem.batch)).generate()
     text = str(module).replace("define void", "define ptx_kernel void")
-    grid = sizes.tiles(SIDE, SIDE) * schedule.parts
+    grid = sizes.tiles(SIDE, SIDE) * schedule.splits
     return Kernel("wmma", text, tuple(parameters), grid, warps=_THREADS // 32)
 
 
@@ -69,7 +69,7 @@ class _Kernel:
 
         zero = function.constant(0, self.sum)
         corner = self.thread // 64 * 32, self.thread // 32 % 2 * 32  # of this warp's quarter
-        sums = {(i, j): [Variable(zero) for _ in range(8)] for i, j in product((0, 16), (0, 16))}
+        acc = {(i, j): [Variable(zero) for _ in range(8)] for i, j in product((0, 16), (0, 16))}
         with function.loop(first, (first + given["share"]).at_most(given["k"]), _DEPTH) as k:
             self.stage("a", self.a.column, starts["a"], row, given["m"], k, 0)
             self.stage("b", self.b.row, starts["b"], column, given["n"], k, SIDE)
@@ -77,13 +77,13 @@ class _Kernel:
             for step in range(0, _DEPTH, 16):
                 a = {i: self.fragment("a.row", corner[0] + i, step) for i in (0, 16)}
                 b = {j: self.fragment("b.col", corner[1] + (SIDE + j), step) for j in (0, 16)}
-                for (i, j), total in sums.items():
+                for (i, j), total in acc.items():
                     self.multiply(a[i], b[j], total)
             self.synchronise()
 
         pitch = across * SIDE
         name = f"{_WMMA}.store.d.row.stride.{'f32' if self.is_float else 's32'}.p0"
-        for (i, j), total in sums.items():
+        for (i, j), total in acc.items():
             at = (matrix * down * SIDE + row + corner[0] + i) * pitch + column + corner[1] + j
             function.call(
                 None, name, given["work"] + at * 4, *(x.value for x in total), pitch.to(I32)

@@ -1,1 +1,0 @@
-"""The generators of the CPU's native code, imported only when the kernel cache misses."""

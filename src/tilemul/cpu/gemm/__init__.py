@@ -1,0 +1,1 @@
+"""Matrix products, as BLIS builds them: packing, a macrokernel and microkernels."""

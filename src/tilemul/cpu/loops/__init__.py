@@ -1,0 +1,1 @@
+"""Contractions with too little reuse for a microkernel."""

@@ -1,0 +1,1 @@
+"""Measuring this CPU's arithmetic and memory."""

@@ -1,0 +1,173 @@
+"""Quantised weights as the CPU holds them: [panel][block], so each panel is one long stream."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from ...core.counting import ceil_div, round_up
+from ...core.dtypes import FLOAT32, UINT8
+from ...core.formats import Array, Parts, Scheme, Weights
+from ...core.layout import aligned_empty
+from ..gemm.operands import OperandLayout
+from ..gemm.panels import Panels
+from ..runtime import pool
+from ..target.isa import Isa
+from .block import QuantBlock
+
+_BLOCK_K = 512
+_LONGEST_BLOCK = 8192  # it is summed as one block
+_CHUNK_ELEMENTS = 1 << 18  # as float32, about a level-2 cache
+_MOST_ELEMENTS_AT_ONCE = 1 << 22  # over all threads, which bounds the memory that packing needs
+
+
+@lru_cache(1024)
+def panels_for(isa: Isa, weights: Weights) -> Panels:
+    k, n, scheme, width = weights.k, weights.n, weights.scheme, isa.lanes(FLOAT32)
+    assert scheme
+    qblock = QuantBlock(scheme, width, _block_length(scheme, weights.group, k, width))
+    count, source = (
+        max(1, _BLOCK_K // qblock.length),
+        OperandLayout(UINT8, "quantised", False, width, 4, qblock),
+    )
+    panel = ceil_div(k, qblock.length) * qblock.size
+    return Panels(
+        weights,
+        source,
+        count * qblock.length,
+        panel,
+        count * qblock.size,
+        panel * ceil_div(n, width),
+    )
+
+
+def _block_length(scheme: Scheme, group: int, k: int, width: int) -> int:
+    """Each block repeats its group's fields. Activations are quantised by the block too."""
+    longest = QuantBlock.longest_for_integers(scheme.format)
+    if scheme.format.group:
+        return scheme.format.group
+    if group >= k:
+        lengths = [length for length in (128, 64, 32) if length <= longest]
+        return min(lengths, key=lambda x: ceil_div(k, x) * QuantBlock(scheme, width, x).size)
+    divisors = [
+        length for length in range(1, min(group, _LONGEST_BLOCK) + 1) if group % length == 0
+    ]
+    if divisors[-1] < min(group, 64):
+        raise ValueError(f"a group of {group} has no divisor from 64 to {_LONGEST_BLOCK}")
+    for_integers = [x for x in divisors if x % 8 == 0 and min(group, 32) <= x <= longest]
+    return max(for_integers or [x for x in divisors if 64 <= x <= _BLOCK_K] or divisors)
+
+
+def pack(isa: Isa, weights: Weights, columns: Callable[[slice], Parts]) -> tuple[Panels, Array]:
+    """Lays out the weights whose portable form `columns` gives, a few columns at a time."""
+    from concurrent.futures import ThreadPoolExecutor  # slow to import
+
+    panels, shape = panels_for(isa, weights), weights[:2]
+    storage = aligned_empty(
+        (ceil_div(weights.n, panels.layout.width), panels.panel), np.dtype(np.uint8)
+    )
+    chunks = list(chunks_of(*shape)) if storage.size else []
+    size = shape[0] * (chunks[0].stop if chunks else 1)
+    threads = min(pool.get_num_threads(), len(chunks), _MOST_ELEMENTS_AT_ONCE // max(size, 1))
+
+    def fill(chunk: slice) -> None:
+        _fill(panels, storage, chunk.start, columns(chunk))
+
+    with ThreadPoolExecutor(max(threads, 1)) as workers:  # NumPy releases the GIL
+        list(workers.map(fill, chunks) if threads > 1 else map(fill, chunks))
+    storage.flags.writeable = False
+    return panels, storage
+
+
+def chunks_of(k: int, n: int) -> Iterator[slice]:
+    """Runs of columns, each of whole panels on any CPU."""
+    step = round_up(ceil_div(_CHUNK_ELEMENTS, max(k, 1)), 16)
+    return (slice(first, min(first + step, n)) for first in range(0, n, step))
+
+
+def _by_block(panels: Panels, storage: Array) -> tuple[QuantBlock, Array]:
+    """Storage as (block, panel, bytes)."""
+    qblock = panels.layout.qblock
+    assert qblock
+    shape = len(storage), panels.panel // qblock.size, qblock.size
+    return qblock, storage.reshape(shape).swapaxes(0, 1)
+
+
+def _fill(panels: Panels, storage: Array, first: int, parts: Parts) -> None:
+    qblock, stored = _by_block(panels, storage)
+    (k, n), width, length = parts["codes"].shape, qblock.width, qblock.length
+    across, count = ceil_div(n, width), len(stored)
+    stored = stored[:, first // width : first // width + across]
+
+    def put(offset: int, rows: Array) -> None:
+        """From (block, rows of the block, column)."""
+        unit = rows.itemsize * width
+        place = stored[..., offset : offset + rows.shape[1] * unit]
+        place = place.view(rows.dtype).reshape(count, across, -1, width)
+        place[...] = rows.reshape(count, -1, across, width).swapaxes(1, 2)
+
+    groups = np.arange(count) * length // panels.weights.group
+    for name, dtype in qblock.scheme.fields:
+        rows = np.zeros((count, 1, across * width), f"u{dtype.size}")
+        rows[:, 0, :n] = parts[name].astype(dtype.to_numpy(), copy=False).view(rows.dtype)[groups]
+        put(qblock.offset(name), rows)
+
+    codes: Array = np.zeros((count * length, across * width), np.uint8)
+    codes[:k, :n] = parts["codes"]
+    codes = codes.reshape(count, length, -1)
+    if length % 8:
+        codes = np.pad(codes, ((0, 0), (0, -length % 8), (0, 0)))
+    put(
+        qblock.offset("codes"), codes if qblock.scheme.format.is_float else _to_words(qblock, codes)
+    )
+
+
+def _to_words(qblock: QuantBlock, codes: Array) -> Array:
+    bits, (count, _, n) = qblock.scheme.format.bits, codes.shape
+    steps = codes.reshape(count, -1, 4, n)
+    if bits < 8:
+        low = [steps[:, 0::2] & 15 | steps[:, 1::2] << 4]
+        if bits > 4:
+            shifts = np.arange(0, 8, bits - 4, dtype=np.uint8)[:, None, None]
+            low.append(np.bitwise_or.reduce(steps >> 4 << shifts, 1, keepdims=True))
+        steps = np.concatenate(low, 1)
+    return np.stack([steps[:, :, i] for i in range(4)], -1).view(np.uint32)[..., 0]
+
+
+def _from_words(qblock: QuantBlock, steps: Array) -> Array:
+    """From (block, word, byte, column) to (block, step, byte, column)."""
+    bits, (count, _, _, n) = qblock.scheme.format.bits, steps.shape
+    if bits == 8:
+        return steps
+    low = steps[:, : qblock.pairs]
+    codes = np.stack([low & 15, low >> 4], 2).reshape(count, 2 * qblock.pairs, 4, n)
+    if bits > 4:
+        shifts = np.arange(0, 8, bits - 4, dtype=np.uint8)[:, None, None]
+        codes |= (steps[:, -1:] >> shifts & (1 << bits - 4) - 1) << 4
+    return codes
+
+
+def unpack(panels: Panels, storage: Array, columns: Array) -> Parts:
+    """The portable form of those columns."""
+    qblock, stored = _by_block(panels, storage)
+    count, width, n = len(stored), qblock.width, len(columns)
+
+    def take(offset: int, rows: int, size: int) -> Array:
+        """As (block, rows of the block, column)."""
+        place = stored[..., offset : offset + rows * size * width].view(f"u{size}")
+        place = place.reshape(*stored.shape[:2], rows, width).swapaxes(1, 2)
+        return np.ascontiguousarray(place[..., columns // width, columns % width]).reshape(
+            count, rows, n
+        )
+
+    if qblock.scheme.format.is_float:
+        codes = take(qblock.offset("codes"), 8 * qblock.pairs, 1)
+    else:
+        words = take(qblock.offset("codes"), qblock.words, 4)
+        codes = _from_words(qblock, words[..., None].view(np.uint8).swapaxes(2, 3))
+    codes = codes.reshape(count, 8 * qblock.pairs, n)[:, : qblock.length]
+    parts = {"codes": codes.reshape(count * qblock.length, n)[: panels.weights.k]}
+    firsts = np.arange(0, panels.weights.k, panels.weights.group) // qblock.length
+    for name, dtype in qblock.scheme.fields:
+        parts[name] = take(qblock.offset(name), 1, dtype.size)[firsts, 0].view(dtype.to_numpy())
+    return parts

@@ -1,0 +1,1 @@
+"""Programs, the threads that run them, and the only code that knows CPython's insides."""

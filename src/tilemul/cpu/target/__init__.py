@@ -1,0 +1,1 @@
+"""The hardware: instruction sets, caches, and vector operations on memory."""

@@ -1,0 +1,1 @@
+"""The best of each row of a product, on the loops of `gemm`."""

@@ -1,0 +1,77 @@
+"""Turning a search's candidates into its results."""
+
+from typing import NamedTuple
+
+from ...core.dtypes import INT32, INT64, DType
+from ...jit.convert import element_of
+from ...jit.epilogue import score_of
+from ...jit.ir import I64, POINTER, Function, Module, Value, Variable
+from ..runtime.records import Record
+from ..runtime.task import Task
+from ..target.isa import Isa
+from .candidates import (
+    CANDIDATE,
+    LIST_HEAD,
+    PAIR,
+    SIGN,
+    Head,
+    Lists,
+    generate_partition,
+    queries_of,
+)
+
+_FEW = 12  # candidates that are ranked by comparing each with each
+
+
+class Sort(NamedTuple):
+    """A task for some queries. Takes the workspace, the values, the indices and an index's size."""
+
+    key: DType
+    scores: DType
+    largest: bool
+
+    def generate(self, module: Module, isa: Isa) -> None:
+        generate_partition(module)
+        _generate_ranking(module, self)
+        task = Task(module, Lists)
+        function, lists, size = task.function, task.record, task.argument(3).to(I64)
+        with queries_of(task) as (query, first):
+            own = Record(Head, first)
+            end = Variable(own.used)
+            with function.loop(1, lists.ranges) as i:  # the others join the first
+                other = Record(Head, first + i * (LIST_HEAD + lists.room))
+                with function.loop(0, other.used, CANDIDATE) as at:
+                    (own.end + end.value).store((other.end + at).load(PAIR))
+                    end.value += CANDIDATE
+            row = query * lists.k
+            results = task.argument(1) + row * self.scores.size, task.argument(2) + row * size, size
+            function.call(None, "rank", own.end, 0, end.value, lists.k, *results)
+
+
+def _generate_ranking(module: Module, spec: Sort) -> None:
+    """A quicksort between two offsets, which writes those that rank below `k` to the results."""
+    function = Function(module, "rank", None, POINTER, I64, I64, I64, POINTER, POINTER, I64)
+    first, start, high, k, values, indices, size = function.arguments
+    low = Variable(start)
+
+    def write(rank: Value, found: Value) -> None:
+        key = ((found >> 64).to(I64) ^ SIGN).to(element_of(spec.key))
+        with function.when(rank < k):
+            (values + rank * spec.scores.size).store(score_of(key, spec.scores, spec.largest))
+            for dtype in (INT32, INT64):
+                with function.when(size.equals(dtype.size)):
+                    (indices + rank * dtype.size).store((~found).to(element_of(dtype)))
+
+    with function.repeat() as leave_if:
+        with function.when(low.value >= k * CANDIDATE):
+            function.give()
+        leave_if(high - low.value <= _FEW * CANDIDATE)
+        pivot = function.call(I64, "partition", first, low.value, high)
+        function.call(None, "rank", first, low.value, pivot, k, values, indices, size)
+        write(pivot // CANDIDATE, (first + pivot).load(PAIR))
+        low.value = pivot + CANDIDATE
+    with function.loop(low.value, high, CANDIDATE) as at:
+        found, rank = (first + at).load(PAIR), Variable(low.value // CANDIDATE)
+        with function.loop(low.value, high, CANDIDATE) as other:
+            rank.value += ((first + other).load(PAIR) > found).to(I64)
+        write(rank.value, found)

@@ -1,0 +1,255 @@
+"""A request that has been checked and planned, and can be run on any data of its form."""
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from itertools import count
+from typing import Any
+
+from .. import system
+from ..core.dtypes import DType
+from ..core.layout import Layout, share_memory
+from ..core.problem import RESULT, Matrices
+from ..core.stores import OutputStore
+from ..cpu.runtime import pool
+from ..interop.library import SCALARS, Library
+from ..interop.tensors import address_of
+from .engines import CpuEngine, CpuLaunch, Launch, engine_for
+from .ladder import ladder_for, ladders
+from .lowering.operation import Operation
+from .lowering.search import Search
+from .request import Request, check_labels, read_request
+from .statement import Statement, state
+from .tracing import Recording
+
+_MAX_PLANS = 4096
+# Once a process has planned so many calls, its shapes evidently vary. A new one then starts on a
+# general microkernel, unless it has so many operations that compiling its own is repaid at once.
+FEW_PLANS, _MANY_OPERATIONS = 32, 1 << 30
+_plans = count()
+
+# Each is told of every call that ends, with its data and its kernels' seconds.
+observers: list[Callable[["Call", tuple[Any, ...], float], None]] = []
+
+
+def check_offset(steps: Recording, result: DType) -> None:
+    if steps.expression.offset and not result.holds(steps.data[-1], steps.data[-1]):
+        raise ValueError(f"out_zero_point is {steps.data[-1]}, outside the range of {result.name}")
+
+
+def perform(
+    operation: Operation,
+    a: Any,
+    b: Any,
+    out: Any,
+    out_dtype: Any,
+    precision: Any,
+    steps: Recording,
+    threads: int = 0,
+) -> tuple["Call", Any]:
+    """Runs an operation, and gives its call and its result."""
+    call, (a_data, b_data, out_data), _owners = _find(
+        threads, operation, a, b, out, out_dtype, precision, steps
+    )
+    check_offset(steps, call.result.dtype)
+    launch, inputs = call.launch, steps.data + call.last_slots
+    if type(launch) is CpuLaunch and launch.derivation:
+        inputs += (launch.derived(b),)
+    if out is None:
+        result, target = call.allocate()
+        call.run(launch, a_data, b_data, target, *inputs)
+        return call, call.library.deliver(result, a)
+    result = out.tensor if type(out) is OutputStore else out
+    call.request.out[0].mark_written(result)  # type: ignore[index]
+    call.run_into(a_data, b_data, out_data, *inputs)
+    return call, result
+
+
+def perform_search(
+    search: Search,
+    a: Any,
+    b: Any,
+    out_dtype: Any,
+    precision: Any,
+    steps: Recording,
+    threads: int = 0,
+) -> tuple[Any, Any]:
+    """Gives the values and the indices."""
+    call, data, _owners = _find(threads, search, a, b, None, out_dtype, precision, steps)
+    problem, library = call.statement.problem, call.library
+    shape, index = (*call.result.shape[:-1], search.k), library.index_type(problem.n)
+    (values, at), (indices, where) = (
+        _allocator(library, x, shape)() for x in (problem.types.result, index)
+    )
+    if math.prod(shape):
+        call.run(call.launch, data[0], data[1], at, *steps.data, where, index.size)
+    return library.deliver(values, a), library.deliver(indices, a)
+
+
+@lru_cache(256)
+def _allocator(library: Library, dtype: DType, shape: tuple[int, ...]) -> Callable[[], Any]:
+    return library.allocator(Layout.contiguous(dtype, shape))
+
+
+def _find(threads: int, *arguments: Any) -> tuple["Call", tuple[Any, Any, Any], object]:
+    """The call for `read_request`'s arguments, with their data and what keeps that alive."""
+    fields, data, owners = read_request(*arguments)
+    call = planned(threads or pool.get_num_threads(), *fields)
+    if call.is_provisional:
+        call.count_a_use()
+    if "pandas" in sys.modules:
+        operation, a, b, out, _, _, steps = arguments
+        check_labels(operation, a, b, out, steps)
+    return call, data, owners
+
+
+class Call:
+    """Its methods take `data` in the problem's order: a, b, the result, the epilogue's inputs."""
+
+    last_slots: tuple[int, ...] = ()  # which follow those
+    is_provisional = False  # whether its form has yet to come a second time
+    _is_used = False
+
+    def __init__(self, request: Request, threads: int, rows_vary: bool = False) -> None:
+        self.request, self.threads, self.library = request, threads, request.a[0]
+        self.statement = problem, _, _, self.result, self.layouts = state(request)
+        self.engine, self.types = engine_for(request, threads), problem.types
+        if request.out is None and not problem.selection:
+            self.allocate = self.library.allocator(self.result)
+        self.launch: Launch = _nothing
+        if 0 in self.layouts[RESULT].shape:
+            return
+        if next(_plans) >= FEW_PLANS and not (
+            problem.packing or problem.window or problem.selection
+        ):
+            self.is_provisional = (
+                problem.operations < _MANY_OPERATIONS and type(self.engine) is CpuEngine
+            )
+        problem = problem._replace(rows_vary=True) if rows_vary else problem
+        self.launch = self.engine.prepare(problem, self.is_provisional)
+
+    def count_a_use(self) -> None:
+        if self._is_used:
+            self._settle()
+        self._is_used, self.is_provisional = True, not self._is_used
+
+    def _settle(self) -> None:
+        self.launch = self.engine.prepare(self.statement.problem)
+
+    def run(self, launch: Launch, *data: Any) -> None:
+        if not observers:
+            overflowed = launch(*data)
+        else:
+            self.engine.wait()
+            start = time.perf_counter()
+            overflowed = launch(*data)
+            self.engine.wait()
+            seconds = time.perf_counter() - start
+            for observe in list(observers):
+                observe(self, data, seconds)
+        if overflowed:
+            name = self.result.dtype.name
+            raise OverflowError(f"the result does not fit in {name}; choose a wider out_dtype")
+
+    def run_into(self, a: Any, b: Any, out: Any, *inputs: Any) -> None:
+        """Writes the caller's own tensor, by way of a new one if that overlaps an input."""
+        target = address_of(out) + (self.request.store[1] if self.request.store else 0)
+        if not self._overlaps(target, (a, b, out, *inputs)):
+            self.run(self.launch, a, b, target, *inputs)
+            return
+        placed = self.statement.layouts[RESULT]
+        _owner, temporary = self.engine.scratch(placed.nbytes)
+        self.run(self._launch_for_temporary, a, b, temporary, *inputs)
+        self.engine.copy(temporary, placed.squeezed(), target)
+
+    @cached_property
+    def _launch_for_temporary(self) -> Launch:
+        _, plain, lowering, _, layouts = self.statement
+        (dtype, shape, _, byte_swapped), tensors = layouts[RESULT], list(plain.tensors)
+        tensors[RESULT] = Matrices.of(Layout.contiguous(dtype, shape, byte_swapped))
+        plain = plain._replace(tensors=tuple(tensors))
+        return self.engine.prepare(lowering.completed(plain, self.request.names))
+
+    @cached_property
+    def reaches(self) -> list[tuple[int, int, bool]]:
+        """Each tensor's extent, and whether it may be the result's very memory: an input that lies
+        as the result does is read, element for element, before it is written."""
+        request, result, reaches = self.request, self.layouts[RESULT], []
+        hidden = False, bool(request.packing), False, *[x[0] is SCALARS for x in request.inputs]
+        for i, layout in enumerate(self.layouts):
+            same = i >= RESULT and layout.strides == result.strides
+            same = same and layout.dtype.size == result.dtype.size
+            reaches.append((0, 0, False) if hidden[i] else (*layout.extent, same))
+        return reaches
+
+    def _overlaps(self, target: int, data: tuple[Any, ...]) -> bool:
+        first, end, _ = self.reaches[RESULT]
+        for i, (low, high, may_be_it) in enumerate(self.reaches):
+            if i == RESULT or low == high:
+                continue
+            address = address_of(data[i])
+            apart = address + low >= target + end or target + first >= address + high
+            if apart or (may_be_it and address == target):
+                continue
+            if share_memory(
+                self.layouts[i].squeezed().raw(address), self.layouts[RESULT].squeezed().raw(target)
+            ):
+                return True
+        return False
+
+
+class _Resized(Call):
+    """Takes the launch of a call that was planned for at least as many rows."""
+
+    is_provisional = True
+
+    def __init__(self, request: Request, rung: Call, rows: int) -> None:
+        self.request, self.threads, self.library, self.rung = (
+            request,
+            rung.threads,
+            rung.library,
+            rung,
+        )
+        self.engine, self.types, self.launch = rung.engine, rung.types, rung.launch
+        self.last_slots, dtype = (rows,), rung.result.dtype
+        self.result = Layout.contiguous(dtype, (*request.a[2][:-1], rung.result.shape[-1]))
+        if request.out is None:
+            self.allocate = self.library.allocator(self.result)
+
+    def _settle(self) -> None:
+        pass
+
+    @cached_property
+    def statement(self) -> Statement:  # type: ignore[override]
+        return state(self.request)
+
+    @cached_property
+    def layouts(self) -> list[Layout]:  # type: ignore[override]
+        (rows,), rung = self.last_slots, self.rung.layouts
+        return [Layout(x.dtype, (rows, x.shape[1]), x.strides, x.byte_swapped) for x in rung]
+
+
+def _nothing(*_: Any) -> None:
+    """The launch for an empty result."""
+
+
+@lru_cache(_MAX_PLANS)
+def planned(threads: int, *fields: Any) -> Call:
+    """The call for a `Request`'s fields."""
+    request = Request(*fields)
+    if type(request.b) is not tuple and (found := ladder_for(request, threads, Call)):
+        return _Resized(request, *found)
+    return Call(request, threads)
+
+
+def forget_plans() -> None:
+    global _plans
+    planned.cache_clear()
+    ladders.cache_clear()
+    pool.shortcuts.clear()
+    _plans = count()
+
+
+system.at_fork(after_in_child=forget_plans)  # planning again starts the child's workers

@@ -1,0 +1,1 @@
+"""How each operation maps its tensors onto a batch of matrix products."""

@@ -1,0 +1,1 @@
+"""`Packed`: quantising weights, and moving them between devices and their portable form."""

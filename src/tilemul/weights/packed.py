@@ -1,0 +1,288 @@
+"""`Packed`: weights laid out once for the kernels, and their portable form."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ..core import formats
+from ..core.counting import ceil_div
+from ..core.dldevice import CPU, DLDevice
+from ..core.dtypes import BFLOAT16, FLOAT16, INT8, UINT8, DType, as_dtype
+from ..core.formats import FORMATS, Array, Format, Packing, Parts, Scheme, Weights
+from ..core.problem import Matrices
+from ..core.stores import as_integer
+from ..cpu import host
+from ..cpu.gemm import panels
+from ..cpu.quant import layout as quant
+from ..cuda import weights as planes
+from ..interop import tensors
+from .codes import portable
+from .transfer import home_of
+
+PLAIN_FORMATS = {dtype.name: dtype for dtype in (BFLOAT16, FLOAT16)}
+
+
+class Packed:
+    """An immutable snapshot of a (K, N) matrix, to pass to `matmul` as `b`.
+
+    `pack`, `pack_filter`, `Packed.from_codes` and `load` make them.
+    """
+
+    __slots__ = ("__weakref__", "_derived", "_kind", "_storage")
+    _kind: Any  # the CPU's `Panels`, or a GPU's `Planes`
+    _storage: Any  # an array, or a GPU's `Memory`
+    _derived: dict[str, Any]  # what calls have worked out from the values
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise TypeError("a Packed is made by tilemul.pack")
+
+    @staticmethod
+    def from_codes(
+        codes: Any, format: Any, scales: Any, zero_points: Any = None, *, group: int | None = None
+    ) -> "Packed":
+        """Weights that were quantised elsewhere: each is `(code - zero_point) * scale`.
+
+        `codes` are integers (K, N) in the range of `format`, "int8" or "int4"; in an unsigned array
+        they may use the unsigned range. `scales` and `zero_points` have the shape (N,), or
+        (ceil(K / group), N).
+        """
+        return quantised(*portable(codes, format, scales, zero_points, group)).to(home_of(codes))
+
+    @property
+    def _weights(self) -> Weights:
+        held: Weights = self._kind.weights
+        return held
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(K, N), or a filter's own shape."""
+        return self._weights.shape
+
+    @property
+    def format(self) -> str | None:
+        return self._weights.format
+
+    @property
+    def group(self) -> int | None:
+        """How many values along K share a scale, if there are scales."""
+        return self._weights.group or None
+
+    @property
+    def dtype(self) -> str:
+        """The type of the values that `unpack` gives."""
+        return "float32" if self._weights.formatted else self._weights.dtype.name
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._kind.nbytes)
+
+    @property
+    def device(self) -> DLDevice:
+        place: DLDevice = self._kind.device
+        return place
+
+    def to(self, device: Any) -> "Packed":
+        """The same weights on "cpu", "cuda:0" or so; a `DLDevice` or `TensorCore` names one too."""
+        if (place := DLDevice.named(device)) == self.device:
+            return self
+        description, arrays = to_portable(self)
+        if place.is_host:
+            return from_portable(description, arrays)
+        from ..cuda.driver import Memory
+
+        layout = planes.planes_for(place, self._weights)
+        return made(layout, Memory.holding(place.device_id, planes.laid_out(layout, arrays)))
+
+    def __dlpack_device__(self) -> DLDevice:
+        return self.device
+
+    def unpack(self, columns: Any = None) -> Array:
+        """The values that `matmul` uses, as a new (K, N) array, or just those `columns`.
+
+        A filter comes in its own shape, and `columns` chooses among its output channels.
+        """
+        values = self.to(CPU)._values(_chosen(self._weights.n, columns))
+        if shape := self._weights.filter:
+            return np.ascontiguousarray(values.reshape(*shape[:0:-1], values.shape[1]).T)
+        return values
+
+    def _values(self, chosen: Array) -> Array:
+        layout = self._kind.layout.qblock
+        if layout is None:
+            return self._plain(chosen).astype(self.dtype, copy=False)
+        result = np.empty((self._weights.k, len(chosen)), np.float32)
+        for chunk in quant.chunks_of(*result.shape):
+            parts = quant.unpack(self._kind, self._storage, chosen[chunk])
+            with np.errstate(all="ignore"):
+                result[:, chunk] = formats.values(layout.scheme.format, self._weights.group, parts)
+        return result
+
+    def _plain(self, columns: Array) -> Array:
+        bits = panels.unpack(self._kind, self._storage, columns)
+        values: Array = bits.view(self._weights.dtype.to_numpy())
+        return values
+
+    def _kept(self, name: str, compute: Callable[[], Any]) -> Any:
+        if name not in self._derived:
+            self._derived.setdefault(name, compute())
+        return self._derived[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_portable, to_portable(self)
+
+    def __deepcopy__(self, _: object = None) -> "Packed":
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError("a Packed is immutable")
+
+    __delattr__ = __setattr__
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("a Packed can only be matmul's b; unpack() gives its values")
+
+    def __repr__(self) -> str:
+        group = f", group={self.group}" if self.group else ""
+        place = "" if self.device.is_host else f", device='{self.device}'"
+        kind = f"dtype={self.dtype!r}, format={self.format!r}"
+        return f"Packed(shape={self.shape}, {kind}{group}{place})"
+
+
+def _chosen(n: int, columns: Any) -> Array:
+    every = np.arange(n)
+    if columns is None or isinstance(columns, slice):
+        return every[columns or slice(None)]
+    indices = tensors.as_numpy(columns, "columns")
+    try:  # [] is float64 to NumPy
+        chosen = np.atleast_1d(every[indices if indices.size else indices.astype(np.intp)])
+    except IndexError as error:
+        raise ValueError(f"columns: {error}") from None
+    if chosen.ndim > 1:
+        raise ValueError(f"columns must have one axis, not {chosen.ndim}")
+    return chosen
+
+
+def made(kind: Packing, storage: Any) -> Packed:
+    packed = object.__new__(Packed)
+    object.__setattr__(packed, "_kind", kind)
+    object.__setattr__(packed, "_storage", storage)
+    object.__setattr__(packed, "_derived", {})
+    return packed
+
+
+def plain(matrix: Array, format: DType | None) -> Packed:
+    """Raises OverflowError if a finite value is too large for the format."""
+    b = Matrices.of(tensors.array_layout(matrix, "b"))
+    k, n = matrix.shape
+    return from_memory(Weights(k, n, format or b.dtype, format is not None), b, matrix)
+
+
+def from_memory(held: Weights, b: Matrices, data: Array) -> Packed:
+    if held.dtype == INT8 and data.size:
+        held = held._replace(reduced_range=bool(data.min() >= -64 and data.max() <= 64))
+    return made(*panels.pack(host.isa(), held, b, data))
+
+
+def as_filter(matrix: Packed, shape: tuple[int, ...]) -> Packed:
+    if (
+        len(shape) not in (3, 4)
+        or min(shape) < 0
+        or (math.prod(shape[1:]), shape[0]) != matrix.shape
+    ):
+        raise ValueError(f"a filter of shape {shape} is no matrix of shape {matrix.shape}")
+    return made(layout_for(CPU, matrix._weights._replace(filter=shape)), matrix._storage)
+
+
+def quantised(
+    format: Format, group: int, shape: tuple[int, int], columns: Callable[[slice], Parts]
+) -> Packed:
+    """From a function that gives the portable form of a run of columns."""
+
+    def checked(chunk: slice) -> Parts:
+        parts = columns(chunk)
+        formats.check_scales(format, parts)
+        return parts
+
+    scheme = Scheme.of(format, columns(slice(0, 0)))
+    return made(*quant.pack(host.isa(), Weights(*shape, UINT8, True, scheme, group), checked))
+
+
+def layout_for(device: DLDevice, held: Weights) -> Packing:
+    if not device.is_host:
+        return planes.planes_for(device, held)
+    return (quant.panels_for if held.scheme else panels.panels_for)(host.isa(), held)
+
+
+def imagined(held: Weights) -> Packed:
+    """Such weights without their values, for a call that is only explained."""
+    return made(layout_for(CPU, held), np.empty(0, np.uint8))
+
+
+def to_portable(packed: Packed) -> tuple[dict[str, Any], Parts]:
+    """A description for JSON, and arrays: what is saved or pickled, the same on every machine."""
+    kind, k, n = packed._kind, packed._weights.k, packed._weights.n
+    description = {"format": packed.format, "shape": [k, n], "group": packed.group}
+    if shape := packed._weights.filter:
+        description["filter"] = list(shape)
+    if not packed.device.is_host:
+        from ..cuda.driver import download
+
+        stored = download(packed.device.device_id, packed._storage, kind.nbytes)
+        return description, planes.portable(kind, stored)
+    if not (layout := kind.layout.qblock):
+        return description, {"values": packed._plain(np.arange(n))}
+    bits, groups = layout.scheme.format.bits, ceil_div(k, kind.weights.group)
+    arrays = {name: np.empty((groups, n), dtype.to_numpy()) for name, dtype in layout.scheme.fields}
+    arrays["codes"] = np.empty((formats.code_rows(bits, k), n), np.uint8)
+    for chunk in quant.chunks_of(k, n):
+        parts = quant.unpack(kind, packed._storage, np.arange(chunk.start, chunk.stop))
+        parts["codes"] = formats.squeeze(parts["codes"], bits)
+        for name, part in parts.items():
+            arrays[name][:, chunk] = part
+    return description, arrays
+
+
+def from_portable(description: dict[str, Any], arrays: Parts) -> Packed:
+    """Trusts nothing. Pickles name this function, so its name and arguments are a stored format."""
+    matrix = _matrix_from(description, arrays)
+    if "filter" not in description:
+        return matrix
+    shape = tuple(as_integer(size, "its filter") for size in description["filter"])
+    return as_filter(matrix, shape)
+
+
+def _matrix_from(description: dict[str, Any], arrays: Parts) -> Packed:
+    name = description["format"]
+    k, n = (as_integer(size, "its shape") for size in description["shape"])
+    if name is None or name in PLAIN_FORMATS:
+        _expect(arrays, {"values": (k, n)})
+        if name not in (None, as_dtype(arrays["values"].dtype, "values").name):
+            raise ValueError(f"its format is {name}, and its values are {arrays['values'].dtype}")
+        return plain(arrays["values"], PLAIN_FORMATS.get(name))
+
+    if name not in FORMATS:
+        raise ValueError(f"its format {name!r} is unknown")
+    format, group = FORMATS[name], as_integer(description["group"], "its group")
+    if min(k, n) < 0 or not 1 <= group <= max(k, 32) or format.group not in (None, group):
+        raise ValueError(f"{name} cannot have the shape {(k, n)} and a group of {group}")
+    shapes = {field: (ceil_div(k, group), n) for field, _ in Scheme.of(format, arrays).fields}
+    _expect(arrays, {**shapes, "codes": (formats.code_rows(format.bits, k), n)})
+    if arrays["codes"].dtype != np.uint8:
+        raise ValueError(f"its codes are {arrays['codes'].dtype}, not uint8")
+    if format.is_float and ((arrays["codes"] & 0x7F) == 0x7F).any():
+        raise ValueError("its codes hold NaN")
+
+    def columns(chunk: slice) -> Parts:
+        parts = {field: array[:, chunk] for field, array in arrays.items()}
+        return {**parts, "codes": formats.expand(parts["codes"], format.bits, k)}
+
+    return quantised(format, group, (k, n), columns)
+
+
+def _expect(arrays: Parts, shapes: dict[str, tuple[int, int]]) -> None:
+    if (found := {name: array.shape for name, array in arrays.items()}) != shapes:
+        raise ValueError(f"its arrays have the shapes {found}, and should have {shapes}")

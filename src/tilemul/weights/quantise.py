@@ -1,0 +1,72 @@
+"""Rounding weights to a format's codes and scales.
+
+Each quantiser takes float32 `(groups, group, columns)`, which it may overwrite, with each group's
+least and greatest value.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..core.counting import ceil_div
+from ..core.dtypes import BFLOAT16, FLOAT8_E4M3
+from ..core.formats import Array, Format, Parts
+
+_LEAST_SCALE = np.float32(2.0**-126)  # smaller ones are slow on many CPUs, and cannot be inverted
+# e2m1's code for a size, by its doubled level in halves: midway between two levels is a whole half.
+_E2M1_CODES = np.searchsorted([1, 3, 5, 7, 10, 14, 20], np.arange(32), "right").astype(np.uint8)
+
+
+def quantise(format: Format, group: int, weights: Array) -> Parts:
+    """Raises ValueError if a weight is not finite."""
+    k, n = weights.shape
+    groups = ceil_div(k, group)
+    x = np.empty((groups * group, n), np.float32)
+    with np.errstate(all="ignore"):  # the caller's settings are not about this arithmetic
+        x[:k], x[k:] = weights, 0
+        x = x.reshape(groups, group, n)
+        low, high = x.min(1, keepdims=True), x.max(1, keepdims=True)
+        if not (np.isfinite(low).all() and np.isfinite(high).all()):
+            raise ValueError("it holds NaN, infinity or a value too large for float32")
+        codes, scales = QUANTISERS[format.name](x, low, high)
+    return {"codes": codes.reshape(groups * group, n)[:k], "scales": scales[:, 0]}
+
+
+def _int8(x: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    scales = np.maximum(np.maximum(high, -low) / 127, _LEAST_SCALE)
+    x *= 1 / scales
+    return np.rint(x, out=x).astype(np.int8).view(np.uint8) ^ 128, scales
+
+
+def _int4(x: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """The value farthest from 0 gets the code -8, and least squares then refit the scale."""
+    first = np.where(high > -low, high, low) / -8
+    first[abs(first) < _LEAST_SCALE] = _LEAST_SCALE
+    x *= 1 / first
+    levels = np.minimum(np.rint(x), 7)
+    along, squares = (np.einsum("gkn,gkn->gn", levels, y)[:, None] for y in (x, levels))
+    scales = first * np.where(squares > 0, along / squares, 1)
+    return (levels.astype(np.int8) + 8).view(np.uint8), scales.astype(BFLOAT16.to_numpy())
+
+
+def _float8(x: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    scales = np.maximum(np.maximum(high, -low) / 448, _LEAST_SCALE)
+    x *= 1 / scales
+    return x.astype(FLOAT8_E4M3.to_numpy()).view(np.uint8), scales
+
+
+def _mxfp4(x: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """The power of two that puts the largest size between the levels 7 and 14; 12 is the last."""
+    _, exponents = np.frexp(np.maximum(high, -low) / 14)
+    scales = np.maximum(np.ldexp(np.float32(1), exponents), _LEAST_SCALE)
+    signs = (x < 0).view(np.uint8) << 3
+    halves = (np.abs(x, out=x) * (2 / scales)).astype(np.uint8)
+    return _E2M1_CODES.take(halves) | signs, scales.astype(BFLOAT16.to_numpy())
+
+
+QUANTISERS: dict[str, Callable[[Array, Array, Array], tuple[Array, Array]]] = {
+    "int8": _int8,
+    "int4": _int4,
+    "float8_e4m3fn": _float8,
+    "mxfp4": _mxfp4,
+}
