@@ -160,12 +160,12 @@ def test_pack_holds_one_tensor_at_a_time(tmp_path):
     save_file(dict.fromkeys("abcdefghijklmnop", random((2048, 2048))), tmp_path / "in")  # 268 MB
     code = f"""
         import re, pathlib
-        from tilemul.files.checkpoints import Checkpoint
+        from tilemul.files.checkpoints import Recipe, quantise
         def peak():
             return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
         folder = pathlib.Path({str(tmp_path)!r})
-        checkpoint, before = Checkpoint(folder / "in"), peak()
-        checkpoint.quantise(folder / "out", "int4", None, [], lambda _: None)
+        before = peak()
+        quantise(folder / "in", folder / "out", Recipe("int4"))
         print(peak() - before)
     """
     assert int(python(code)) < 130

@@ -155,16 +155,24 @@ def pack(
     source: Annotated[
         Path,
         Argument(
-            metavar="IN", help="A safetensors or GGUF file, or a folder of safetensors shards."
+            metavar="IN",
+            help="A safetensors or GGUF file. For shards: any of them, their index or their folder.",
         ),
     ],
     target: Annotated[Path, Argument(metavar="OUT", help="The safetensors file to write.")],
-    format: Annotated[Format, Option(help="What each matrix becomes.")] = "int8",
+    format: Annotated[Format, Option(help="What each layer's matrix becomes.")] = "int8",
     group: Group = None,
     skip: Annotated[
         list[str] | None,
         Option(
             metavar="PATTERN", help="Keep these as they are, such as '*embed*'. May be repeated."
+        ),
+    ] = None,
+    include: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PATTERN",
+            help="Pack these too, though their names are not a layer's. May be repeated.",
         ),
     ] = None,
     json: Json = False,
@@ -173,9 +181,10 @@ def pack(
 
     For example: tilemul pack model.safetensors model-int4.safetensors --format int4
     """
+    from ..files.checkpoints import Recipe
     from . import packing
 
-    packing.pack(source, target, format, group, skip or [], json)
+    packing.pack(source, target, Recipe(format, group, skip or [], include or []), json)
 
 
 def _listed(names: str | None) -> list[str]:

@@ -1,24 +1,15 @@
 """`tilemul pack`."""
 
-from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from ..files.checkpoints import Checkpoint, Outcome
+from ..files.checkpoints import Outcome, Recipe, quantise
 from ..report import text
 from .output import progress, show, show_json
 
 
-def pack(
-    source: Path, target: Path, format: str, group: int | None, skip: Sequence[str], as_json: bool
-) -> None:
-    checkpoint, outcomes = Checkpoint(source), list[Outcome]()
-    with progress("Packing", len(checkpoint.tensors)) as advance:
-
-        def tell(outcome: Outcome) -> None:
-            outcomes.append(outcome)
-            advance()
-
-        checkpoint.quantise(target, format, group, skip, tell)
+def pack(source: Path, target: Path, recipe: Recipe, as_json: bool) -> None:
+    outcomes, format = quantise(source, target, recipe, partial(progress, "Packing")), recipe.format
     before, after = sum(x.bytes_before for x in outcomes), target.stat().st_size
     if as_json:
         totals = {"bytes_before": before, "bytes_after": after}

@@ -1,11 +1,10 @@
 """Quantising a whole checkpoint, a tensor at a time."""
 
 import errno
-import json
+import hashlib
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,17 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.dtypes import FLOAT32
+from ..core.extras import require
 from ..core.formats import Array, Weights
 from ..cpu.cells import chunks_of
 from ..ops.pack import describe, pack
 from ..ops.packed import Packed
-from . import safetensors
-from .common import Readers, blaming
-from .load import readers
+from . import roles, safetensors
+from .common import BadFileError, Stored
+from .shards import NUMBERED, parts_of
+from .snapshot import Snapshot
 
-_INDEX = "*.safetensors.index.json"
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
-_OF_A_QUANTISER = re.compile(r"(scale|bias)[^.]*$")  # matrices that describe other weights
+# Is given the number of tensors, and gives a function to call after each.
+Progress = Callable[[int], AbstractContextManager[Callable[[], None]]]
 
 
 class Outcome(NamedTuple):
@@ -36,128 +37,98 @@ class Outcome(NamedTuple):
     error: float  # relative, in norm
 
 
-class Checkpoint:
-    """A safetensors or GGUF file, or a folder of safetensors shards."""
+class Recipe(NamedTuple):
+    format: str
+    group: int | None = None
+    skip: Sequence[str] = ()  # patterns of names to keep as they are
+    include: Sequence[str] = ()  # and of names to pack, though no layer is known to multiply by them
 
-    def __init__(self, path: Path) -> None:
-        self.files = _shards(path) if path.is_dir() else [path]
-        self.tensors: Readers = {}
-        for file in self.files:
-            found = readers(file)
-            if twice := found.keys() & self.tensors.keys():
-                raise ValueError(
-                    f"{str(path)!r} has the tensor {min(twice)!r} in two files; name one file"
-                )
-            self.tensors |= found
-        if path.is_dir():
-            self.files += path.glob("*.json")  # which must not be overwritten either
 
-    def quantise(
-        self,
-        target: Path,
-        format: str,
-        group: int | None,
-        skip: Sequence[str],
-        tell: Callable[[Outcome], None],
-    ) -> None:
-        """Packs each float matrix whose name matches no pattern in `skip`, and keeps the rest."""
-        wanted = describe((1, 1), FLOAT32, format, group)
-        self._check_target(target)
-        for pattern in skip:
-            if not any(fnmatchcase(name, pattern) for name in self.tensors):
-                raise ValueError(
-                    f"--skip {pattern!r} matches no tensor's whole name; * is any text"
-                )
-        shown = self._orders_shown()
+def quantise(
+    source: Path,
+    target: Path,
+    recipe: Recipe,
+    progress: Progress = lambda _: nullcontext(lambda: None),
+) -> list[Outcome]:
+    """Packs each float matrix that a layer multiplies by, and keeps the rest as `load` gives it."""
+    require("safetensors.numpy", "formats")  # before the work, not after it
+    outcomes = []
 
-        def each() -> Iterator[tuple[str, Any]]:
-            for name, read in self.tensors.items():
-                value = read(mapped=True)
-                source = getattr(value, "format", None) or str(value.dtype)
-                size, kept = value.nbytes, any(fnmatchcase(name, pattern) for pattern in skip)
-                order = _is_inputs_first(name, value.shape, shown)
-                if kept or order is None or not _gains(name, value, wanted):
-                    tell(Outcome(name, value.shape, source, None, size, size, 0.0))
-                else:
-                    value, error = _packed(name, value, order, format, group)
-                    tell(Outcome(name, value.shape, source, format, size, value.nbytes, error))
-                yield name, value
+    def each(tensors: dict[str, Stored]) -> Iterator[tuple[str, Any]]:
+        with progress(len(tensors)) as advance:
+            for value, outcome in _converted(tensors, recipe):
+                outcomes.append(outcome)
+                advance()
+                yield outcome.name, value
 
-        safetensors.save_each(target, each())
+    with Snapshot() as snapshot:
+        parts = parts_of(snapshot, source)
+        inputs, digest = [source, *(part.path for part in parts)], hashlib.sha256()
+        for part in parts:
+            for block in snapshot.blocks(part.path):
+                digest.update(block.data)
+        _check_target(target, inputs, digest.digest())
+        tensors = {name: x for part in parts for name, x in part.tensors.items()}
+        arrays, manifest = safetensors.flattened(each(tensors))
+    manifest["origin"] = safetensors.origin(digest.digest(), sorted(arrays.items()))
+    _check_target(target, inputs, digest.digest())  # again, since packing takes minutes
+    safetensors.write(target, arrays, manifest)
+    return outcomes
 
-    def _check_target(self, target: Path) -> None:
-        if not target.resolve().parent.is_dir():
-            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), str(target.parent))
-        if not target.exists():
+
+def _check_target(target: Path, inputs: list[Path], source: bytes) -> None:
+    """Nothing is replaced but what the same input gave before, and so can give again."""
+    if not target.resolve().parent.is_dir():
+        raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), str(target.parent))
+    if target.exists() and any(file.exists() and target.samefile(file) for file in inputs):
+        raise ValueError(f"{str(target)!r} is the input, which is never overwritten")
+    if (match := NUMBERED.fullmatch(target.name)) and int(match[4]) != 1:
+        raise ValueError(f"{str(target)!r} is named like a shard, and the output is one whole file")
+    if not target.exists():
+        return
+    if not target.is_file():
+        raise ValueError(f"{str(target)!r} must be the name of a file to write")
+    with suppress(BadFileError), Snapshot() as snapshot:
+        if not snapshot.size(target) or safetensors.is_made_from(snapshot, target, source):
             return
-        if any(target.samefile(file) for file in self.files):
-            raise ValueError(f"{str(target)!r} is the input, which is never overwritten")
-        if not target.is_file():
-            raise ValueError(f"{str(target)!r} must be the name of a file to write")
-        if target.stat().st_size and not _manifest(target):  # as when the arguments change places
-            raise ValueError(f"{str(target)!r} exists, and tilemul did not write it")
-
-    def _orders_shown(self) -> dict[str, bool]:
-        """Whether a weight is (K, N), like GPT-2's, or (N, K), where its bias shows which."""
-        shown = {}
-        for name, read in self.tensors.items():
-            bias = self.tensors.get(name.removesuffix("weight") + "bias")
-            if name.endswith(".weight") and bias:
-                weight, length = read(mapped=True), bias(mapped=True).shape
-                if type(weight) is not Packed and weight.shape[1:] != weight.shape[:1]:
-                    shown[name] = weight.shape[1:] == length
-        return shown
+    raise ValueError(
+        f"{str(target)!r} exists, and tilemul pack did not write it from this input; "
+        "remove it first if it is to be replaced"
+    )
 
 
-def _is_inputs_first(name: str, shape: tuple[int, ...], shown: dict[str, bool]) -> bool | None:
-    """One that does not show it goes with the others of its name. None where a guess could be
-    wrong without a sign: a square matrix with no such others, among some that are (K, N)."""
-    if name in shown or not any(shown.values()):
-        return shown.get(name, False)
-    orders = {order for other, order in shown.items() if _last_part(other) == _last_part(name)}
-    if len(orders) == 1 and not _last_part(name).isdigit():
-        return orders.pop()
-    return None if len(set(shape)) == 1 else False
+def _converted(tensors: dict[str, Stored], recipe: Recipe) -> Iterator[tuple[Any, Outcome]]:
+    wanted = describe((1, 1), FLOAT32, recipe.format, recipe.group)
+    chosen = roles.multiplied(tensors) | _matching(tensors, recipe.include, "--include")
+    chosen -= _matching(tensors, recipe.skip, "--skip")
+    orders = roles.Orders({name: x.shape for name, x in tensors.items() if x.shape is not None})
+    for name, stored in tensors.items():
+        value = stored.read()
+        source, size = getattr(value, "format", None) or str(value.dtype), value.nbytes
+        order = type(value) is Packed or orders.is_inputs_first(name)
+        if name not in chosen or order is None or not _gains(value, wanted):
+            yield value, Outcome(name, value.shape, source, None, size, size, 0.0)
+        else:
+            value, error = _packed(name, value, order, recipe.format, recipe.group)
+            yield value, Outcome(name, value.shape, source, recipe.format, size, value.nbytes, error)
 
 
-def _last_part(name: str) -> str:
-    return name.removesuffix(".weight").rpartition(".")[2]
+def _matching(tensors: dict[str, Stored], patterns: Sequence[str], option: str) -> set[str]:
+    found = set()
+    for pattern in patterns:
+        if not (names := {name for name in tensors if fnmatchcase(name, pattern)}):
+            raise ValueError(f"{option} {pattern!r} matches no tensor's whole name; * is any text")
+        found |= names
+    return found
 
 
-def _shards(folder: Path) -> list[Path]:
-    """Those that the index names, if there is one: a folder may hold the same weights twice."""
-    if index := min(folder.glob(_INDEX), key=lambda path: len(path.name), default=None):
-        with blaming(index, None, AttributeError):
-            names = set(json.loads(index.read_bytes())["weight_map"].values())
-            shards = sorted(folder / name for name in names)
-    else:
-        shards = _without_outputs(sorted(folder.glob("*.safetensors")))
-    if not shards:
-        raise ValueError(f"{str(folder)!r} holds no .safetensors file")
-    return shards
-
-
-def _without_outputs(files: list[Path]) -> list[Path]:
-    """An earlier run's output has packed weights, and only names that the plain files have too."""
-    plain = [file for file in files if not _manifest(file).get("packed")]
-    names = {name for file in plain for name in readers(file)}
-    return [file for file in files if file in plain or not names.issuperset(readers(file))]
-
-
-def _manifest(path: Path) -> dict[str, Any]:
-    """Empty unless tilemul wrote the file."""
-    with suppress(Exception):  # whatever else it is
-        return dict(safetensors.manifest_of(path))
-    return {}
-
-
-def _gains(name: str, value: Any, wanted: Weights) -> bool:
+def _gains(value: Any, wanted: Weights) -> bool:
     """Quantised weights are rounded again only to fewer bits."""
-    if type(value) is Packed:
-        held = value._weights
-        return not held.filter and (not held.scheme or held.bits > wanted.bits)
-    is_matrix = value.ndim == 2 and value.size and value.dtype.name in _FLOATS
-    return bool(is_matrix) and not _OF_A_QUANTISER.search(name)
+    if len(value.shape) != 2 or 0 in value.shape:
+        return False
+    if type(value) is Packed and value._weights.scheme:
+        return value._weights.bits > wanted.bits
+    return str(value.dtype) in _FLOATS
 
 
 def _packed(

@@ -1,29 +1,41 @@
-"""What both kinds of file share: errors that name the file and tensor."""
+"""What both kinds of file share: their contents' description, and errors that name the tensor."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 
-from ..core.formats import Array
+class Stored(NamedTuple):
+    """A tensor that has not been read yet."""
 
-# For each tensor, a function that reads it. If `mapped`, it may map the file and copy nothing.
-Readers = dict[str, Callable[..., Any]]
+    shape: tuple[int, ...] | None  # None for a `Packed`
+    read: Callable[[], Any]
+
+
+class Split(NamedTuple):
+    """What a part of a split GGUF file says of itself."""
+
+    number: int  # from 1
+    parts: int
+    tensors: int | None  # in all the parts
+
+    def __str__(self) -> str:
+        return f"part {self.number} of {self.parts}, of {self.tensors} tensors in all"
+
+
+class Part(NamedTuple):
+    """One file of a checkpoint."""
+
+    path: Path
+    tensors: dict[str, Stored]
+    packed: Collection[str] = ()  # the names that `save` was given a `Packed` for
+    origin: str | None = None  # if `tilemul pack` wrote it
+    split: Split | None = None
 
 
 class BadFileError(ValueError):
     """Already names its file."""
-
-
-def stored(path: Path, offset: int, dtype: Any, shape: tuple[int, ...], mapped: bool) -> Array:
-    """A map of its own, so that a tensor's pages leave memory with the tensor."""
-    count = math.prod(shape)
-    if mapped and count:
-        return np.asarray(np.memmap(path, dtype, "r", offset, (count,))).reshape(shape)
-    return np.fromfile(path, dtype, count, offset=offset).reshape(shape)
 
 
 @contextmanager

@@ -15,7 +15,8 @@ from ..core.dtypes import BFLOAT16, FLOAT16
 from ..core.extras import require
 from ..core.formats import FORMATS, Array, Parts
 from ..ops import packed
-from .common import Readers, blaming, stored
+from .common import Part, Split, Stored, blaming
+from .snapshot import Snapshot
 
 
 def _half(blocks: Array, at: int) -> Array:
@@ -99,31 +100,39 @@ _COMPACT: dict[str, tuple[str, int, Callable[[Array], Parts]]] = {
 }
 
 
-def readers(path: Path) -> Readers:
-    gguf = require("gguf", "formats")
+def part(snapshot: Snapshot, path: Path) -> Part:
+    gguf, size = require("gguf", "formats"), snapshot.size(path)
 
     class Reader(gguf.GGUFReader):  # type: ignore[name-defined,misc]
-        """The package's own reader takes a short read for data, and names no tensor."""
+        """The package's own reader reads a map, takes a short read for data, and names no tensor."""
+
+        header: bytes | None = b""  # as much as has been needed; None once it has been parsed
 
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            end = int(offset) + np.dtype(dtype).itemsize * int(count)
-            if not offset <= end <= len(self.data):
-                raise ValueError(f"the file is truncated, at {len(self.data)} of its {end} bytes")
-            return super()._get(offset, dtype, count, override_order)
+            dtype = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
+            end = int(offset) + dtype.itemsize * int(count)
+            if not offset <= end <= size:
+                raise ValueError(f"the file is truncated, at {size} of its {end} bytes")
+            if self.header is None:  # a tensor's data, of which only the type and shape are used
+                return np.broadcast_to(np.zeros((), dtype), int(count))
+            if end > len(self.header):
+                self.header += snapshot.bytes(path, len(self.header), end)
+            return np.frombuffer(self.header, dtype, int(count), int(offset))
 
         def _build_tensors(self, start: int, fields: list[Any]) -> None:
-            found = []
+            found, self.header = [], None
             for field in fields:
                 with blaming(path, field.name):
                     super()._build_tensors(start, [field])
                     found += self.tensors  # type: ignore[has-type]
             self.tensors = found
 
-    weights: Readers = {}
+    weights: dict[str, Stored] = {}
     with blaming(path):
-        reader = Reader(path)
+        reader = Reader(snapshot.open(path))
+        split = _split(reader.fields)
     in_order = sorted(reader.tensors, key=lambda tensor: tensor.data_offset)
-    ends = [tensor.data_offset for tensor in in_order[1:]] + [len(reader.data)]
+    ends = [tensor.data_offset for tensor in in_order[1:]] + [size]
     room = {
         tensor.name: end - tensor.data_offset for tensor, end in zip(in_order, ends, strict=False)
     }
@@ -140,18 +149,26 @@ def readers(path: Path) -> Readers:
                 raise ValueError(
                     f"{tensor.tensor_type.name} in the other byte order is not supported"
                 )
-            weights[tensor.name] = partial(_read, gguf, path, tensor)
-    return weights
+            shape = None if tensor.data.ndim == 2 else tuple(map(int, tensor.shape[::-1]))
+            weights[tensor.name] = Stored(shape, partial(_read, gguf, snapshot, path, tensor))
+    return Part(path, weights, split=split)
 
 
-def _read(gguf: Any, path: Path, tensor: Any, mapped: bool) -> Any:
+def _split(fields: dict[str, Any]) -> Split | None:
+    """Merging the parts leaves these keys, with a count of 0."""
+    said = {key: int(x.contents()) for key, x in fields.items() if key.startswith("split.")}
+    if said.get("split.count", 0) < 2:
+        return None
+    return Split(said["split.no"] + 1, said["split.count"], said.get("split.tensors.count"))
+
+
+def _read(gguf: Any, snapshot: Snapshot, path: Path, tensor: Any) -> Any:
     with blaming(path, tensor.name, NotImplementedError):
-        data = stored(path, int(tensor.data_offset), tensor.data.dtype, tensor.data.shape, True)
-        return _tensor(gguf, tensor, data, mapped)
+        data = snapshot.array(path, int(tensor.data_offset), tensor.data.dtype, tensor.data.shape)
+        return _tensor(gguf, tensor, data)
 
 
-def _tensor(gguf: Any, tensor: Any, data: Array, mapped: bool) -> Any:
-    """If `mapped`, a matrix of floats stays an array, (N, K) as a checkpoint would have it."""
+def _tensor(gguf: Any, tensor: Any, data: Array) -> Any:
     kind, is_matrix = tensor.tensor_type.name, data.ndim == 2
     if is_matrix and kind in _COMPACT:
         (k, n), (name, group, read) = map(int, tensor.shape), _COMPACT[kind]
@@ -167,8 +184,6 @@ def _tensor(gguf: Any, tensor: Any, data: Array, mapped: bool) -> Any:
         data = data.view(BFLOAT16.to_numpy())
     elif data.dtype == np.uint8:
         data = gguf.dequantize(data, tensor.tensor_type)
-    if mapped:
-        return data
     if is_matrix:
         return packed.plain(data.T, {"F16": FLOAT16, "BF16": BFLOAT16}.get(kind))
-    return data.astype(data.dtype.newbyteorder("="))  # a copy, so that the file may change
+    return data.astype(data.dtype.newbyteorder("="), copy=False)

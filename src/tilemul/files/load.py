@@ -1,25 +1,23 @@
-"""`load`: tells the kind of a file by its first bytes."""
+"""`load`."""
 
 import os
 from pathlib import Path
 from typing import Any
 
-from . import gguf, safetensors
-from .common import Readers
+from .shards import parts_of
+from .snapshot import Snapshot
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Reads a safetensors or GGUF file, as `{name: Packed or NumPy array}`.
+    """Reads a safetensors or GGUF checkpoint, as `{name: Packed or NumPy array}`.
 
+    One in several files is read whole, from any of them, from their index or from their folder.
     Plain safetensors tensors come as they are stored. A GGUF matrix comes as a `Packed` (K, N).
 
     Raises:
-        ValueError: If the file is damaged, naming it and the tensor.
+        ValueError: If a file is damaged, changes meanwhile, or is a part that is missing or does
+            not belong, naming it and any tensor at fault.
     """
-    return {name: read(mapped=False) for name, read in readers(Path(path)).items()}
-
-
-def readers(path: Path) -> Readers:
-    with path.open("rb") as file:
-        is_gguf = file.read(4) == b"GGUF"
-    return gguf.readers(path) if is_gguf else safetensors.readers(path)
+    with Snapshot() as snapshot:
+        parts = parts_of(snapshot, Path(path))
+        return {name: x.read() for part in parts for name, x in part.tensors.items()}

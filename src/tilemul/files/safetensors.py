@@ -1,6 +1,7 @@
 """safetensors files. docs/weights.md describes how a `Packed` is kept in one."""
 
 import errno
+import hashlib
 import importlib
 import json
 import math
@@ -18,7 +19,8 @@ from ..core.extras import require
 from ..core.formats import Array
 from ..ops.packed import Packed, from_portable, to_portable
 from ..ops.transfer import on_host
-from .common import Readers, blaming, stored
+from .common import Part, Stored, blaming
+from .snapshot import Snapshot
 
 VERSION = 2  # which added filters, and changed nothing else
 _LONGEST_HEADER = 100_000_008  # the format's own limit
@@ -44,12 +46,13 @@ def save(path: str | os.PathLike[str], weights: Mapping[str, Any]) -> None:
     """
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must map names to tensors, not be a {type(weights).__name__}")
-    save_each(path, weights.items())
+    write(path, *flattened(weights.items()))
 
 
-def save_each(path: str | os.PathLike[str], weights: Iterable[tuple[str, Any]]) -> None:
-    """As `save`. Only their portable form is kept, so the weights may be made one by one."""
-    library = require("safetensors.numpy", "formats")
+def flattened(weights: Iterable[tuple[str, Any]]) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The arrays to store, and the manifest. No `Packed` is kept, so they may come one by one."""
+    importlib.import_module("ml_dtypes")  # which teaches NumPy the narrow floats' names
+    types = set(map(np.dtype, _TYPES.values()))
     arrays: dict[str, Array] = {}
     described = {}
     for name, value in weights:
@@ -59,14 +62,21 @@ def save_each(path: str | os.PathLike[str], weights: Iterable[tuple[str, Any]]) 
             description, parts = to_portable(value)
             described[name] = {**description, "arrays": sorted(parts)}
             entries = {f"{name}:{part}": array for part, array in parts.items()}
+        elif type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
+            entries = {name: value}  # whose type may be one that no kernel takes
         else:
-            array = on_host(value, f"weights[{name!r}]")[0]
-            entries = {name: np.asarray(array, array.dtype.newbyteorder("="), order="C")}
-        if taken := entries.keys() & arrays.keys():
-            raise ValueError(f"weights: {min(taken)!r} is also the name of a part of a Packed")
-        arrays |= entries
-    manifest = json.dumps({"version": VERSION, "packed": described}, sort_keys=True)
+            entries = {name: on_host(value, f"weights[{name!r}]")[0]}
+        for key, array in entries.items():
+            if key in arrays:
+                raise ValueError(f"weights: {key!r} is also the name of a part of a Packed")
+            if (dtype := array.dtype.newbyteorder("<")) not in types:
+                raise TypeError(f"weights[{name!r}] is {dtype.name}, which safetensors cannot hold")
+            arrays[key] = np.asarray(array, dtype, order="C")
+    return arrays, {"version": VERSION, "packed": described}
 
+
+def write(path: str | os.PathLike[str], arrays: dict[str, Array], manifest: dict[str, Any]) -> None:
+    library = require("safetensors.numpy", "formats")
     target = Path(path).resolve()  # a link stays a link
     if target.exists() and not target.is_file():
         raise ValueError(f"path {str(path)!r} exists, and is not a regular file")
@@ -80,7 +90,7 @@ def save_each(path: str | os.PathLike[str], weights: Iterable[tuple[str, Any]]) 
     try:
         mode = (target if target.exists() else draft).stat().st_mode
         try:
-            library.save_file(arrays, draft, {"tilemul": manifest})
+            library.save_file(arrays, draft, {"tilemul": json.dumps(manifest, sort_keys=True)})
         except require("safetensors", "formats").SafetensorError as error:
             raise OSError(f"{str(path)!r} cannot be written: {error}") from error
         with draft.open("rb+") as file:
@@ -91,68 +101,84 @@ def save_each(path: str | os.PathLike[str], weights: Iterable[tuple[str, Any]]) 
         draft.unlink(missing_ok=True)
 
 
-def readers(path: Path) -> Readers:
-    library = require("safetensors", "formats")
-    importlib.import_module("ml_dtypes")  # which teaches NumPy the narrow floats' names
+def origin(source: bytes, arrays: Iterable[tuple[str, Array]]) -> str:
+    """Vouches that just these arrays, in their names' order, were made from that source."""
+    digest = hashlib.sha256(source)
+    for name, array in arrays:
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
-    def array(entry: dict[str, Any], mapped: bool) -> Array:
-        if entry["dtype"] not in _TYPES:
-            raise ValueError(f"NumPy cannot hold its type, {entry['dtype']}")
-        offset = start + entry["data_offsets"][0]
-        return stored(path, offset, _TYPES[entry["dtype"]], tuple(entry["shape"]), mapped)
 
-    def read(name: str, description: Any, parts: dict[str, Any], mapped: bool) -> Any:
+def is_made_from(snapshot: Snapshot, path: Path, source: bytes) -> bool:
+    """Whether `tilemul pack` made it from that source, and nothing has changed it since."""
+    arrays, manifest = _header(snapshot, path)
+    each = ((name, arrays[name].read()) for name in sorted(arrays))
+    return "origin" in manifest and manifest["origin"] == origin(source, each)
+
+
+def part(snapshot: Snapshot, path: Path) -> Part:
+    def read(name: str, description: Any, parts: dict[str, Stored]) -> Packed:
         with blaming(path, name, AttributeError):
-            if description is None:
-                return array(parts, mapped)
-            return from_portable(description, {key: array(x, False) for key, x in parts.items()})
+            return from_portable(description, {key: x.read() for key, x in parts.items()})
 
-    found: Readers = {}
-    with blaming(path, None, library.SafetensorError, AttributeError):
-        start, entries = _header(path)
-        manifest = manifest_of(path)
-        if manifest and manifest["version"] not in range(1, VERSION + 1):
-            raise ValueError(
-                f"it has tilemul's format version {manifest['version']!r}, "
-                f"and this release reads up to {VERSION}"
-            )
-        for name, description in manifest["packed"].items() if manifest else ():
-            with blaming(path, name):
-                parts = {part: entries.pop(f"{name}:{part}") for part in description["arrays"]}
-                found[name] = partial(read, name, description, parts)
-    for name, entry in entries.items():
+    arrays, manifest = _header(snapshot, path)
+    packed = {}
+    for name, description in manifest["packed"].items():
         with blaming(path, name):
-            if name in found:
-                raise ValueError("it is there twice")
-            found[name] = partial(read, name, None, entry)
-    return dict(sorted(found.items()))
+            parts = {part: arrays.pop(f"{name}:{part}") for part in description["arrays"]}
+            packed[name] = Stored(None, partial(read, name, description, parts))
+    for name in packed.keys() & arrays.keys():
+        with blaming(path, name):
+            raise ValueError("it is there twice")
+    tensors = dict(sorted((arrays | packed).items()))
+    return Part(path, tensors, packed.keys(), manifest.get("origin"))
 
 
-def manifest_of(path: Path) -> Any:
-    """What `save` noted in this file, or None if it is another's. It checks the whole header."""
-    with require("safetensors", "formats").safe_open(path, "np") as file:
-        return json.loads((file.metadata() or {}).get("tilemul", "null"))
+def _header(snapshot: Snapshot, path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
+    """Each array, and the manifest. The package checks the same things, but would open the file
+    again, and does not say which tensor is at fault."""
+    importlib.import_module("ml_dtypes")
+    size, start = snapshot.size(path), 8 + int.from_bytes(snapshot.bytes(path, 0, 8), "little")
 
+    def read(name: str, offset: int, kind: str, shape: tuple[int, ...]) -> Array:
+        with blaming(path, name):
+            if kind not in _TYPES:
+                raise ValueError(f"NumPy cannot hold its type, {kind}")
+            return snapshot.array(path, offset, _TYPES[kind], shape)
 
-def _header(path: Path) -> tuple[int, dict[str, Any]]:
-    """Where the data starts, and each tensor's entry. The package checks the same things, but
-    does not say which tensor is at fault."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
+    with blaming(path, None, AttributeError):
         if start > min(size, _LONGEST_HEADER):
             raise ValueError("it is neither GGUF nor safetensors, or ends within its header")
-        entries = json.loads(file.read(start - 8))
-    entries.pop("__metadata__", None)
-    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
-        with blaming(path, name):
-            first, end = entry["data_offsets"]
-            width = re.search(r"\d+", entry["dtype"])  # BOOL names none
-            bits = math.prod(map(operator.index, entry["shape"])) * (int(width[0]) if width else 8)
-            if bits != 8 * (end - first):
-                raise ValueError(
-                    f"its shape {entry['shape']} disagrees with its {end - first} bytes"
-                )
-            if start + end > size:
-                raise ValueError(f"the file is truncated, at {size} of its {start + end} bytes")
-    return start, entries
+        entries = json.loads(snapshot.bytes(path, 8, start - 8))
+        manifest = _manifest(entries.pop("__metadata__", None) or {})
+        arrays, at = {}, start
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            with blaming(path, name):
+                first, end = (start + operator.index(x) for x in entry["data_offsets"])
+                shape = tuple(map(operator.index, entry["shape"]))
+                width = re.search(r"\d+", entry["dtype"])  # BOOL names none
+                bits = math.prod(shape) * (int(width[0]) if width else 8)
+                if bits != 8 * (end - first) or min(shape, default=0) < 0:
+                    raise ValueError(f"its shape {shape} disagrees with its {end - first} bytes")
+                if end > size:
+                    raise ValueError(f"the file is truncated, at {size} of its {end} bytes")
+                if first != at:
+                    raise ValueError(f"it starts at byte {first}, and should start at {at}")
+            arrays[name], at = Stored(shape, partial(read, name, first, entry["dtype"], shape)), end
+        if at != size:
+            raise ValueError(f"its last {size - at} bytes belong to no tensor")
+    return arrays, manifest
+
+
+def _manifest(metadata: dict[str, str]) -> dict[str, Any]:
+    """What `save` noted in a file."""
+    if "tilemul" not in metadata:
+        return {"packed": {}}
+    manifest = json.loads(metadata["tilemul"])
+    if manifest["version"] not in range(1, VERSION + 1):
+        raise ValueError(
+            f"it has tilemul's format version {manifest['version']!r}, "
+            f"and this release reads up to {VERSION}"
+        )
+    return {**manifest, "packed": dict(manifest["packed"])}
