@@ -9,7 +9,9 @@ import gguf
 import numpy as np
 import pytest
 from reference import BFLOAT16, python, random
-from safetensors.numpy import save_file
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+from test_files import blocks, digest, write_gguf
 
 import tilemul as tm
 from tilemul.cli.main import main
@@ -124,18 +126,120 @@ def test_pack_knows_gpt2s_order(run):
 
 
 def test_pack_gguf(run):
-    weight, writer = random((16, 64)), gguf.GGUFWriter("in.gguf", "llama")
-    writer.add_tensor("half", weight.astype("e"))
-    for kind in (gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.Q4_1):
-        writer.add_tensor(kind.name, gguf.quantize(weight, kind), raw_dtype=kind)
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
-    writer.close()
+    weight, kinds = random((16, 64)), gguf.GGMLQuantizationType
+    tensors = {name: (gguf.quantize(weight, kinds[name]), name) for name in ("Q8_0", "Q4_1")}
+    write_gguf("in.gguf", {"half": (weight.astype("e"), None), **tensors})
     run("pack in.gguf out --format int4")
     loaded = tm.load("out")
     assert {name: x.format for name, x in loaded.items()} == {
         **{"half": "int4", "Q8_0": "int4", "Q4_1": "q4_1"}
     }
     assert all(abs(x.unpack() - weight.T).max() < 0.5 for x in loaded.values())
+
+
+def test_what_pack_keeps_of_a_gguf_file_is_what_load_gives(run):
+    x = random((32, 32))
+    tensors = {str(t): (x.astype(t), None) for t in ("float32", "float16", "float64", "int8")}
+    tensors |= {"bf16": (gguf.quantize(x, gguf.GGMLQuantizationType.BF16), "BF16")}
+    tensors |= {"rare": (blocks("Q2_K", 256, 3, (80, 82)), "Q2_K"), "vector": (x[0], None)}
+    tensors |= {"q4": (blocks("Q4_0", 32, 32), "Q4_0"), "stack": (x.reshape(2, 16, 32), None)}
+    write_gguf("in.gguf", tensors, split_max_tensors=4)
+    run("pack in-00002-of-00003.gguf out.safetensors --skip *")
+    assert digest(tm.load("out.safetensors")) == digest(tm.load("in-00001-of-00003.gguf"))
+    assert (tm.load("out.safetensors")["float32"].unpack() == x.T).all()
+    run("pack . out.safetensors")
+    assert [tm.load("out.safetensors")[name].dtype for name in ("rare", "int8")] == [
+        "float32",
+        "int8",
+    ]
+
+
+def test_pack_knows_flaxs_order(run):
+    save_file({"dense/kernel": (kernel := random((8, 8)))}, "in")
+    run("pack in out")
+    np.testing.assert_allclose(tm.load("out")["dense/kernel"].unpack(), kernel, atol=0.03)
+
+
+MULTIPLIED = """
+    mixer.in_proj.weight mixer.x_proj.weight lm_head.weight model.embed_tokens.weight wte.weight
+    embeddings.word_embeddings.weight shared.weight token_embd.weight blk.0.ssm_out.weight 0.weight
+    attn.in_proj_weight lstm.weight_hh_l0 h.0.q.lora_A.default.weight post_proj.weight
+    norm1.linear.weight embed_out.weight backbone.embeddings.weight ff.layers.1.weight
+"""
+USED_OTHERWISE = """
+    mixer.A_log mixer.D blk.0.ssm_a blk.0.ssm_conv1d.weight s4.Lambda_re attention.time_faaaa
+    blk.0.time_mix_first.weight wpe.weight embeddings.position_embeddings.weight pos_embed
+    decoder.embed_positions.weight position_embd.weight PositionEmbedding.weight posemb.weight
+    embeddings.token_type_embeddings.weight token_types.weight pos_encoder.embedding.weight
+    relative_attention_bias.weight blk.0.attn_rel_b.weight attn.rel_pos_h q_norm.weight
+    embeddings.LayerNorm.weight ln_1.weight rotary_emb.cos_cached quantizer.codebook.weight
+    speaker_embedding.weight fc.weight_g fc.weight_scale_inv fc.scales anchors whatever.else
+    iou_token.weight
+"""
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_pack_rounds_only_what_a_layer_multiplies_by(run, kind):
+    x, names = random((8, 32)), (MULTIPLIED + USED_OTHERWISE).split()
+    if kind == "gguf":
+        write_gguf("in", dict.fromkeys(names, (x, None)))
+    else:
+        save_file(dict.fromkeys(names, x), "in")
+
+    def packed(options):
+        return {x["name"] for x in run(f"pack in out --json {options}")["tensors"] if x["format"]}
+
+    assert packed("") == set(MULTIPLIED.split())
+    before, after = ({x: tm.load(f)[x] for x in USED_OTHERWISE.split()} for f in ("in", "out"))
+    assert digest(after) == digest(before)
+    assert packed("--include *.else --include anchors --skip anchors") == {
+        *MULTIPLIED.split(),
+        "whatever.else",
+    }
+    assert "--include 'else' matches no" in run("pack in out --include else", 1)
+
+
+def test_pack_a_file_whose_names_are_no_layers(run):
+    save_file(dict.fromkeys(("w1", "A_log", "pos_table", "ssm.A"), random((8, 8))), "in")
+    assert [x["name"] for x in run("pack in out --json")["tensors"] if x["format"]] == ["w1"]
+
+
+def test_pack_needs_every_shard(run):
+    for i in (1, 3):
+        save_file({f"{i}.weight": random((8, 8))}, f"m-0000{i}-of-00003.safetensors")
+    for source in (".", "m-00003-of-00003.safetensors"):
+        assert "m-00002-of-00003.safetensors' is missing" in run(f"pack {source} out", 1)
+    assert not Path("out").exists()
+    save_file({"2.weight": random((8, 8))}, "m-00002-of-00003.safetensors")
+    run("pack m-00003-of-00003.safetensors out")
+    assert len(tm.load("out")) == 3
+    line = "pack m-00003-of-00003.safetensors m-00001-of-00003.safetensors"
+    assert "never overwritten" in run(line, 1)
+    assert "like a shard" in run("pack . small-00001-of-00003.safetensors", 1)
+
+
+def test_pack_replaces_only_what_the_same_input_gave(run, tmp_path):
+    tm.save("original", {"fc.weight": random((32, 32))})
+    tm.save("other", {"fc.weight": random((32, 32), seed=1)})
+    tm.save("by-hand", {"fc.weight": tm.pack(random((32, 32)), "int8")})
+    run("pack original int8"), run("pack int8 int4 --format int4")
+    tm.save("saved-again", tm.load("int8"))
+    with safe_open("int8", "np") as file:
+        save_file(load_file("int8") | {"note": np.ones(1)}, "edited", file.metadata())
+    Path("link").symlink_to("other"), Path("twin").hardlink_to("original")
+
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for line in ("int8 original", "int4 int8", "other int8", "int8 twin", "original link"):
+        assert "did not write it from this input" in run(f"pack {line}", 1)
+    for target in ("by-hand", "saved-again", "edited", "int4"):
+        assert "did not write it from this input" in run(f"pack original {target}", 1)
+    assert "never overwritten" in run("pack original twin", 1)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+    Path("empty").touch(), Path("latest").symlink_to("int8")
+    run("pack twin latest --format mxfp4"), run("pack original empty")
+    assert tm.load("int8")["fc.weight"].format == "mxfp4"
+    assert Path("empty").read_bytes() == before[tmp_path / "int8"]
 
 
 def test_pack_loses_nothing(run, tmp_path):

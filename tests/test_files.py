@@ -100,6 +100,25 @@ def test_plain_arrays_of_any_layout_type_and_name(tmp_path, layout):
     assert digest(tm.load(str(tmp_path / "w"))) == digest(arrays)
 
 
+def test_save_takes_every_type_that_load_gives(tmp_path):
+    narrow = [f"float8_{x}" for x in ("e4m3fn", "e5m2", "e8m0fnu", "e4m3fnuz", "e5m2fnuz")]
+    whole = [f"{kind}{8 * size}" for kind in ("int", "uint") for size in (1, 2, 4, 8)]
+    types = *narrow, *whole, "bfloat16", "float16", "float32", "float64", "complex64", "bool"
+    shapes = (), (0, 2), (2, 3)
+    arrays = {f"{t} {shape}": np.full(shape, 2).astype(t) for t in types for shape in shapes}
+    safetensors.numpy.save_file(arrays, tmp_path / "theirs")
+    tm.save(tmp_path / "ours", tm.load(tmp_path / "theirs"))
+    loaded = tm.load(tmp_path / "ours")
+    for name, x in arrays.items():
+        np.testing.assert_array_equal(loaded[name], x, strict=True)
+
+    types = "float64", "int8", "int16", "int32", "int64"
+    tensors = {f"{t} {n}": (random((2,) * n, t), None) for t in types for n in (1, 2, 3)}
+    loaded = tm.load(write_gguf(tmp_path / "m.gguf", tensors))
+    tm.save(tmp_path / "ours", loaded)
+    assert digest(tm.load(tmp_path / "ours")) == digest(loaded)
+
+
 def test_a_checkpoint_needs_no_other_library_to_be_imported(tmp_path):
     safetensors.numpy.save_file(
         {"w": np.full(2, 1.5, "bfloat16")}, tmp_path / "c", {"format": "pt"}
@@ -138,6 +157,9 @@ def test_saving_over_a_file_keeps_its_link_its_mode_and_what_was_loaded(tmp_path
         ([1.0], TypeError, "^weights must map"),
         ({1: np.ones(1)}, TypeError, "^weights: 1 cannot be"),
         ({"x": "text"}, TypeError, r"^weights\['x'\]"),
+        ({"x": np.array(["text"])}, TypeError, r"^weights\['x'\]"),
+        ({"x": np.ones(1, complex)}, TypeError, r"^weights\['x'\] is complex128"),
+        ({"x": np.ma.array([1.0], mask=True)}, TypeError, "masked"),
         ({"w": tm.pack([[1.0]], "int8"), "w:codes": [1]}, ValueError, "'w:codes' is also"),
     ],
 )
@@ -284,6 +306,19 @@ def test_a_shape_that_disagrees_with_the_bytes(tmp_path, kind, old, new, name):
     path.write_bytes(path.read_bytes().replace(old, new))
     with pytest.raises(ValueError, match=f"bad', tensor '{name}'.*its shape"):
         tm.load(path)
+
+
+def test_bytes_that_belong_to_two_tensors_or_to_none(tmp_path):
+    tm.save(tmp_path / "w", {"a": np.ones(2, "u1"), "b": np.zeros(2, "u1")})
+    whole = (tmp_path / "w").read_bytes()
+    for damaged, message in (
+        (whole.replace(b"[2,4]", b"[1,3]"), "tensor 'b'.*should start"),
+        (whole.replace(b'"b":', b'"a":'), "tensor 'a'.*should start"),
+        (whole + b"more", "last 4 bytes"),
+    ):
+        (tmp_path / "bad").write_bytes(damaged)
+        with pytest.raises(ValueError, match=f"bad'.*{message}"):
+            tm.load(tmp_path / "bad")
 
 
 def test_version_2_files_still_open():

@@ -41,7 +41,9 @@ class Recipe(NamedTuple):
     format: str
     group: int | None = None
     skip: Sequence[str] = ()  # patterns of names to keep as they are
-    include: Sequence[str] = ()  # and of names to pack, though no layer is known to multiply by them
+    include: Sequence[
+        str
+    ] = ()  # and of names to pack, though no layer is known to multiply by them
 
 
 def quantise(
@@ -110,7 +112,10 @@ def _converted(tensors: dict[str, Stored], recipe: Recipe) -> Iterator[tuple[Any
             yield value, Outcome(name, value.shape, source, None, size, size, 0.0)
         else:
             value, error = _packed(name, value, order, recipe.format, recipe.group)
-            yield value, Outcome(name, value.shape, source, recipe.format, size, value.nbytes, error)
+            yield (
+                value,
+                Outcome(name, value.shape, source, recipe.format, size, value.nbytes, error),
+            )
 
 
 def _matching(tensors: dict[str, Stored], patterns: Sequence[str], option: str) -> set[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,5 +51,6 @@ def blaming(path: Path, tensor: str | None = None, *also: type[Exception]) -> It
     except damage as error:
         where = f"{str(path)!r}" + ("" if tensor is None else f", tensor {tensor!r},")
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        cause = f"it is not valid JSON: {cause}" if isinstance(error, JSONDecodeError) else cause
         printable = cause if cause.isprintable() else ascii(cause)
         raise BadFileError(f"{where} cannot be loaded: {printable}") from error

@@ -104,7 +104,7 @@ def part(snapshot: Snapshot, path: Path) -> Part:
     gguf, size = require("gguf", "formats"), snapshot.size(path)
 
     class Reader(gguf.GGUFReader):  # type: ignore[name-defined,misc]
-        """The package's own reader reads a map, takes a short read for data, and names no tensor."""
+        """The package's own reads a map, takes a short read for data, and names no tensor."""
 
         header: bytes | None = b""  # as much as has been needed; None once it has been parsed
 
@@ -156,7 +156,8 @@ def part(snapshot: Snapshot, path: Path) -> Part:
 
 def _split(fields: dict[str, Any]) -> Split | None:
     """Merging the parts leaves these keys, with a count of 0."""
-    said = {key: int(x.contents()) for key, x in fields.items() if key.startswith("split.")}
+    keys = fields.keys() & {"split.no", "split.count", "split.tensors.count"}
+    said = {key: int(fields[key].contents()) for key in keys}
     if said.get("split.count", 0) < 2:
         return None
     return Split(said["split.no"] + 1, said["split.count"], said.get("split.tensors.count"))

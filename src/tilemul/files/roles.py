@@ -12,8 +12,8 @@ _NO_PRODUCT = re.compile(
     r"|cos|sin|alibi|types?|segments?|tables?|codebooks?|centroids|cls|mask|latents|[a-z]*norm|ln"
     r"|[a-z]*(bias|biases|scales?)|zeros|gamma|beta|mean|var|conv|log|decay|lambda|lerp|first|faaaa"
 )
-_TABLE = re.compile(r"[a-z]*emb(d|eds?|eddings?)?")
-_OF_TOKENS = {"token", "tokens", "tok", "word", "words", "in", "input", "out", "output"}
+_TABLE = re.compile(r"[a-z]*emb(d|eds?|eddings?)?|tokens?")
+_OF_TOKENS = {"tok", "word", "words", "in", "input", "out", "output"}
 _OF_A_STATE_SPACE = re.compile(r"(^|\.)([AD]|ssm_[ad])(\.weight)?$")
 
 

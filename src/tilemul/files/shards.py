@@ -1,8 +1,9 @@
 """Which files make up a checkpoint, and whether they are all there and belong together."""
 
 import json
+import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -22,18 +23,18 @@ def parts_of(snapshot: Snapshot, path: Path) -> list[Part]:
     if path.is_dir():
         index = _index_in(path)
     else:
-        if path.is_symlink() and not (NUMBERED.fullmatch(path.name) or _index_naming(path)):
-            path = _followed(path)
+        path = _followed(path) if path.is_symlink() else path
         index = path if _is_index(snapshot, path) else _index_naming(path)
 
     places = _places(index, snapshot.bytes(index, 0, snapshot.size(index))) if index else {}
     if index:
         files = sorted(set(places.values()))
         for file in files:
-            _check_present(file, f"{str(index)!r} names it")
+            if not file.is_file():
+                raise _missing(file, f"{str(index)!r} names it")
     else:
         files = _files_in(path, read) if path.is_dir() else [path]
-    parts = [read(file) for file in _completed(files)]
+    parts = [read(file) for file in _completed(files, bool(index))]
     _check_splits(parts)
     _check_names(parts)
     for name, file in places.items():
@@ -46,7 +47,7 @@ def parts_of(snapshot: Snapshot, path: Path) -> list[Part]:
 
 def _part(snapshot: Snapshot, path: Path) -> Part:
     is_gguf = snapshot.bytes(path, 0, 4) == b"GGUF"
-    return (gguf if is_gguf else safetensors).part(snapshot, path)  # type: ignore[no-any-return]
+    return (gguf.part if is_gguf else safetensors.part)(snapshot, path)
 
 
 def _followed(link: Path) -> Path:
@@ -54,11 +55,11 @@ def _followed(link: Path) -> Path:
     files without telling names, so links are followed one at a time."""
     link.stat()  # which refuses a loop
     path = link
-    while path.is_symlink() and not path.match(_INDEX):
+    while not (NUMBERED.fullmatch(path.name) or path.match(_INDEX) or _index_naming(path)):
+        if not path.is_symlink():
+            return link
         path = path.parent / path.readlink()
-        if NUMBERED.fullmatch(path.name) or path.match(_INDEX) or _index_naming(path):
-            return path
-    return link
+    return path
 
 
 def _is_index(snapshot: Snapshot, path: Path) -> bool:
@@ -73,8 +74,9 @@ def _places(index: Path, text: bytes) -> dict[str, Path]:
     def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if key in found and found[key] != value:
                 raise ValueError(f"it gives {key!r} twice")
+            found[key] = value
         return found
 
     with blaming(index, None, AttributeError):
@@ -99,7 +101,7 @@ def _listed(folder: Path, pattern: str) -> list[Path]:
 
 
 def _index_in(folder: Path) -> Path | None:
-    """A folder may hold the same weights twice. Transformers reads `model`, whatever else it has."""
+    """A folder may hold the same weights twice. Transformers reads `model`, whatever is beside."""
     first, *others = _indexes(folder) or [None]
     if first and first.name != "model.safetensors.index.json":
         for other in filter(None, others):
@@ -132,26 +134,29 @@ def _files_in(folder: Path, read: Callable[[Path], Part]) -> list[Path]:
     return [x.path for x in parts if x.path not in outputs or not names.issuperset(x.tensors)]
 
 
-def _completed(files: Iterable[Path]) -> list[Path]:
+def _completed(files: list[Path], are_indexed: bool) -> list[Path]:
     """With all the others of each file that is named like model-00001-of-00003.safetensors."""
-    found = dict.fromkeys(files)
-    for file in list(found):
+    sets: dict[tuple[Path, str, str], list[re.Match[str]]] = {}
+    for file in files:
         if match := NUMBERED.fullmatch(file.name):
-            before, number, after, count = match.groups()
-            width = len(number) if number.startswith("0") or len(number) == len(count) else 1
-            if int(number) > int(count):
-                raise BadFileError(f"{str(file)!r} cannot be part {int(number)} of {int(count)}")
-            for i in range(int(count) + 1):
-                other = file.with_name(f"{before}{i:0{width}}{after}")
-                if other not in found and (i or other.exists()):  # a few models also have part 0
-                    _check_present(other, f"{file.name!r} is only a part of the checkpoint")
-                    found[other] = None
+            sets.setdefault((file.parent, match[1], match[3]), []).append(match)
+    found = set(files)
+    for (folder, before, after), given in sets.items():
+        if are_indexed and len(given) >= int(given[0][4]):  # however they are numbered
+            continue
+        matches = filter(None, map(NUMBERED.fullmatch, os.listdir(folder)))
+        numbers = {folder / x[0]: int(x[2]) for x in matches if x.group(1, 3) == (before, after)}
+        present, width = set(numbers.values()), len(given[0][2])
+        # A few models have a part 0 as well, so that one does not stand in for the last.
+        if missing := next((i for i in range(1, int(given[0][4]) + 1) if i not in present), 0):
+            reason = f"{given[0][0]!r} is only a part of the checkpoint"
+            raise _missing(folder / f"{before}{missing:0{width}}{after}", reason)
+        found.update(numbers)
     return sorted(found)
 
 
-def _check_present(file: Path, reason: str) -> None:
-    if not file.is_file():
-        raise BadFileError(f"{str(file)!r} is missing, and {reason}")
+def _missing(file: Path, reason: str) -> BadFileError:
+    return BadFileError(f"{str(file)!r} is missing, and {reason}")
 
 
 def _check_splits(parts: list[Part]) -> None:

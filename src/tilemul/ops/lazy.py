@@ -25,6 +25,10 @@ from .product import Product, ProductShape
 from .request import Operation, Shape
 from .topk import Search, searching
 
+# An argument and the names of its axes, or None if it is no Dask array.
+_Argument = tuple[Any, Any]
+_LONG_K = 1 << 31  # stands for an unknown K, so that integer sums get a type that is wide enough
+
 
 def matmul(a: Any, b: Any, out: Any, out_dtype: Any, precision: Any, *given: Any) -> Any:
     """`given` are `read_steps`'s arguments, from `scale` on."""
@@ -51,18 +55,18 @@ def topk(
     search: Search, a: Any, b: Any, out_dtype: Any, precision: Any, *given: Any
 ) -> tuple[Any, Any]:
     graph = _Graph(search, a, b, out_dtype, precision, *given)
-    pair = np.dtype([("value", graph.types.result.name), ("index", np.int64)])
-    columns = da.arange(graph.shape.n, chunks=(graph.sizes["n"],), dtype=np.int64)
-    best = partial(_best, graph.job, search.k, search.largest, pair)
-    found = graph.blockwise(best, graph.axes, [(columns, ["n"]), *graph.arguments], pair)
-    merge = partial(_merged, search.k, search.largest)
+    # Each entry knows how many columns it was chosen from, since chunks' sizes may be unknown.
+    entry = np.dtype([("value", graph.types.result.name), ("index", "i8"), ("among", "i8")])
+    best = partial(_best, graph.job, search.k, search.largest, entry)
+    found = graph.blockwise(best, graph.axes, graph.arguments, entry)
     found = da.reduction(
         found,
         _same,
-        merge,
+        partial(_all_merged, search.k, search.largest),
         axis=-1,
         keepdims=True,
-        dtype=pair,
+        dtype=entry,
+        combine=partial(_merged, search.k, search.largest),
         concatenate=False,
         output_size=search.k,
         meta=found._meta,
@@ -114,11 +118,13 @@ class _Graph:
         b_zero: Any,
         out_zero: Any = None,
     ) -> None:
-        whole_k = isinstance(operation, Search)
-        offset = zero_points.out_offset(out_zero)
+        offset = zero_points.out_offset(_computed(out_zero, "out_zero_point"))
         steps = checked = record(scale, bias, residual, activation, epilogue, offset, _read_lazily)
-        left, right = _stand_in(a, "a"), _stand_in(b, "b")
-        zeros = [x if x is None else tensors.as_numpy(x, "a zero point") for x in (a_zero, b_zero)]
+        self.whole_n = type(b) is Packed  # packed weights cannot be cut
+        a, b = _lazy(a, "a"), b if self.whole_n else _lazy(b, "b")
+        zeros = [_computed(a_zero, "a_zero_point"), _computed(b_zero, "b_zero_point")]
+        columns = operation.k if isinstance(operation, Search) else 0
+        left, right = _stand_ins(a, b, zeros, steps.data, columns)
         if a_zero is not None or b_zero is not None:
             checked = steps.corrected(
                 zero_points.corrections(left, right, zeros[0], zeros[1], None)
@@ -129,16 +135,15 @@ class _Graph:
         check_offset(steps, self.types.result)
 
         batch = [f"batch{i}" for i in range(len(self.shape.batch))]
-        self.axes, a = [*batch, "m", "n"], _lazy(a, "a")
+        self.axes = [*batch, "m", "n"]
         a = a if self.shape.has_rows else a[None]
-        self.whole_n = type(b) is Packed  # packed weights cannot be cut
         if self.whole_n:
             a, b = _whole(a, -1), (dask.delayed(b, traverse=False), None)
         else:
-            b = _lazy(b, "b") if self.shape.has_columns else _lazy(b, "b")[:, None]
-            a, b = (_whole(a, -1), _whole(b, -2)) if whole_k else (a, b)
+            b = b if self.shape.has_columns else b[:, None]
+            a, b = (_whole(a, -1), _whole(b, -2)) if isinstance(operation, Search) else (a, b)
             b = b, [*batch, "k", "n"][-b.ndim :]
-        self.arguments: list[tuple[Any, Any]] = [(a, [*batch, "m", "k"][-a.ndim :]), b]
+        self.arguments: list[_Argument] = [(a, [*batch, "m", "k"][-a.ndim :]), b]
         for zero, axes in zip(zeros, (["m", "column"], ["n"]), strict=True):
             is_scalar = zero is None or zero.size == 1
             self.arguments.append((zero, None) if is_scalar else (_lazy(zero, ""), axes))
@@ -148,42 +153,59 @@ class _Graph:
         tasks = math.prod(map(len, self.sizes.values()))
         self.job = _Job(steps.program, steps.names, self.types.result.name, precision, tasks)
 
-    def _input(self, x: Any) -> tuple[Any, Any]:
+    def _input(self, x: Any) -> _Argument:
         if not np.ndim(x) and not tensors.is_lazy(x):
             return x, None
-        x = _lazy(x, "")[(None,) * (len(self.shape.visible) - x.ndim)]
+        x = x if tensors.is_lazy(x) else _lazy(x, "")  # `_read_lazily` has checked it
+        x = x[(None,) * (len(self.shape.visible) - x.ndim)]
         x = x if self.shape.has_columns else x[..., None]
         return x if self.shape.has_rows else x[..., None, :], self.axes
 
     def _align(self) -> None:
         """Gives each axis the same chunks in every argument, which are its `sizes`."""
-        if self.whole_n:
-            self.arguments = [
-                (_whole(x, -1) if axes and axes[-1] == "n" else x, axes)
-                for x, axes in self.arguments
-            ]
-        arrays = [part for x in self.arguments if x[1] for part in x]
-        self.sizes, aligned = da.core.unify_chunks(*arrays, warn=False)
-        if self.whole_n:
-            self.sizes["n"] = (self.shape.n,)
-        each = iter(aligned)
-        self.arguments = [(next(each) if axes else x, axes) for x, axes in self.arguments]
+        unknown = {axis for x in self.arguments for axis in _unknown_axes(*x)}
+        whole = {axis for axis in unknown if not self._pairs_up(axis)}
+        whole |= {"n"} if self.whole_n else set()
+        apart = []  # Dask aligns the known axes, and must not take the others for one and the same
+        for place, (x, axes) in enumerate(self.arguments):
+            for axis in sorted(whole.intersection(axes or ())):
+                x = _joined(x, axes.index(axis))
+            apart += [x, axes and [(axis, place) if axis in unknown else axis for axis in axes]]
+        aligned = da.core.unify_chunks(*apart, warn=False)[1]
+        self.arguments = [(x, axes) for x, (_, axes) in zip(aligned, self.arguments, strict=True)]
+        self.sizes = {"n": (self.shape.n,)} if self.whole_n else {}
+        for x, axes in self.arguments:
+            for axis, chunks in zip(axes, x.chunks, strict=True) if axes else ():
+                if self.sizes.get(axis, (1,)) == (1,):
+                    self.sizes[axis] = chunks
+
+    def _pairs_up(self, axis: str) -> bool:
+        """Whether tasks can take an unknown axis chunk by chunk, as they can if every array that
+        has it was filtered alike. Otherwise it is joined, and `matmul` itself compares the sizes."""
+        counts = set()
+        for x, axes in self.arguments:
+            if axis in _unknown_axes(x, axes):
+                counts.add(x.numblocks[axes.index(axis)])
+            elif axis in (axes or ()) and (x.shape[axes.index(axis)] != 1 or axis == "k"):
+                return False
+        return len(counts) == 1 and any(axis in _unknown_axes(*x) for x in self.arguments[:2])
 
     def blockwise(
-        self,
-        function: Any,
-        axes: list[str],
-        arguments: list[tuple[Any, Any]],
-        dtype: Any,
-        **sizes: int,
+        self, function: Any, axes: list[str], arguments: list[_Argument], dtype: Any, **sizes: int
     ) -> Any:
+        paired = [
+            [(i, x[1].index(axis)) for i, x in enumerate(arguments) if axis in _unknown_axes(*x)]
+            for axis in axes
+            if len(self.sizes[axis]) > 1
+        ]
         return da.blockwise(
-            function,
+            partial(_if_alike, function, [places for places in paired if len(places) > 1]),
             axes,
             *(part for argument in arguments for part in argument),
             token="tilemul",
             new_axes={"n": self.shape.n} if self.whole_n else None,
-            adjust_chunks=sizes,
+            adjust_chunks={axis: self.sizes[axis] for axis in axes} | sizes,
+            align_arrays=False,
             concatenate=True,
             meta=np.empty((0,) * len(axes), dtype),
         )
@@ -194,30 +216,88 @@ class _Graph:
         return result[..., rows, columns]
 
 
-def _stand_in(x: Any, name: str) -> Any:
-    """Has the shape and type of a Dask array, and no memory."""
+def _unknown_axes(x: Any, axes: list[str] | None) -> list[str]:
+    return [axis for i, axis in enumerate(axes or ()) if math.isnan(x.shape[i])]
+
+
+def _stand_ins(a: Any, b: Any, zeros: list[Any], inputs: Iterable[Any], columns: int) -> list[Any]:
+    """The operands as the call is checked with them. An unknown size is taken to be the one that
+    another argument has there, or else one that passes: there are at least `columns` of N."""
+    batch, m, n = range(max(len(a.shape), len(b.shape)) - 2), len(a.shape) > 1, len(b.shape) > 1
+    operands = [(a, [*batch, "m", "k"]), (b, [*batch, "k", *["n"] * n])]
+    others = [(x, [*batch, *["m"] * m, *["n"] * n]) for x in inputs]
+    others += zip(zeros, (["m", "column"], ["n"]), strict=True)
+    sizes: dict[object, int] = {"k": _LONG_K, "n": max(1, columns)}
+    for x, axes in reversed(operands + others):
+        for size, axis in zip(np.shape(x)[::-1], axes[::-1], strict=False):
+            if not math.isnan(size) and (size != 1 or axis == "k"):
+                sizes[axis] = size
+    return [_stand_in(x, [sizes.get(axis, 1) for axis in axes]) for x, axes in operands]
+
+
+def _stand_in(x: Any, guesses: list[int]) -> Any:
+    """Has the shape and type of a Dask array, and no memory. `guesses` are for its last axes."""
     if not tensors.is_lazy(x):
         return x
-    if any(map(math.isnan, x.shape)):
-        raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes()")
-    return np.broadcast_to(np.zeros((), x.dtype), x.shape)
+    shape = [guesses[i] if math.isnan(size) else size for i, size in enumerate(x.shape, -x.ndim)]
+    return np.broadcast_to(np.zeros((), x.dtype), shape)
 
 
 def _read_lazily(x: Any, name: str) -> Tensor:
     """The data is the value itself, which each task reads again."""
-    x = x if tensors.is_lazy(x) or type(x) in (int, float) else tensors.as_numpy(x, name)
-    return tensors.read_input(_stand_in(x, name), name)[0], x, None
+    if type(x) not in (int, float):
+        x = _lazy(x, name) if tensors.is_lazy(x) else tensors.as_numpy(x, name)
+    return tensors.read_input(_stand_in(x, [1] * np.ndim(x)), name)[0], x, None
 
 
 def _lazy(x: Any, name: str) -> Any:
-    return x if tensors.is_lazy(x) else da.from_array(tensors.as_numpy(x, name), -1, name=False)
+    """With plain arrays as chunks. Each is checked first, since joining chunks drops a mask, and
+    what Dask says of their type is a guess."""
+    if not tensors.is_lazy(x):
+        return da.from_array(tensors.as_numpy(x, name), -1, name=False)
+    read, axes = partial(tensors.as_numpy, name=name), range(x.ndim)
+    meta = np.empty((0,) * x.ndim, x.dtype)
+    x = da.blockwise(read, axes, x, axes, token="tilemul-read", align_arrays=False, meta=meta)
+    # A filter leaves empty chunks, and Dask broadcasts an axis only if it is in one.
+    return reduce(_joined, [axis for axis in axes if x.shape[axis] <= 1], x)
+
+
+def _computed(x: Any, name: str) -> Any:
+    if x is None:
+        return None
+    return tensors.as_numpy(_lazy(x, name).compute() if tensors.is_lazy(x) else x, name)
 
 
 def _whole(x: Any, axis: int) -> Any:
-    """With that axis in one chunk."""
+    """With that axis in one chunk, and the others cut to make up for it where Dask can do that."""
+    if x.numblocks[axis] == 1 or math.isnan(x.size) or not x.size:
+        return _joined(x, axis % x.ndim)
+    return x.rechunk({**dict.fromkeys(range(x.ndim), "auto"), axis % x.ndim: -1})
+
+
+def _joined(x: Any, axis: int) -> Any:
+    """With that axis in one chunk, also if its size is unknown, which `rechunk` refuses."""
     if x.numblocks[axis] == 1:
         return x
-    return x.rechunk({**dict.fromkeys(range(x.ndim), "auto"), axis % x.ndim: -1})
+    axes = list(range(x.ndim))
+    return da.blockwise(
+        *(_same, [x.ndim if i == axis else i for i in axes], x, axes),
+        new_axes={x.ndim: x.shape[axis]},
+        align_arrays=False,
+        concatenate=True,
+        meta=x._meta,
+    )
+
+
+def _if_alike(function: Any, paired: list[list[tuple[int, int]]], *chunks: Any) -> Any:
+    """Each of `paired` has the chunks and axes that must agree: a size of 1 must not broadcast."""
+    for places in paired:
+        if len(sizes := {chunks[i].shape[axis] for i, axis in places}) > 1:
+            raise ValueError(
+                f"Dask chunks of unknown size were paired, and have the sizes {sorted(sizes)}; "
+                "call the arrays' compute_chunk_sizes()"
+            )
+    return function(*chunks)
 
 
 def _product(job: _Job, a: Any, b: Any, *rest: Any) -> Any:
@@ -260,19 +340,29 @@ def _finished(job: _Job, types: Arithmetic, sums: Array, *inputs: Any) -> Any:
     return perform(_finishing(types), a, b, None, job.out_dtype, None, steps, job.threads)[1]
 
 
-def _best(
-    job: _Job, k: int, largest: bool, pair: Any, columns: Array, a: Any, b: Any, *rest: Any
-) -> Array:
-    search, steps = searching(min(k, len(columns)), largest), job.corrected_steps(a, b, *rest)
+def _best(job: _Job, k: int, largest: bool, entry: Any, a: Any, b: Any, *rest: Any) -> Array:
+    search, steps = searching(min(k, b.shape[-1]), largest), job.corrected_steps(a, b, *rest)
     values, indices = search.run(a, b, job.out_dtype, job.precision, steps, job.threads)
-    found = np.empty(values.shape, pair)
-    found["value"], found["index"] = values, columns[indices]
+    found = np.empty(values.shape, entry)
+    found["value"], found["index"], found["among"] = values, indices, b.shape[-1]
     return found
 
 
 def _merged(k: int, largest: bool, parts: Any, **_: Any) -> Array:
-    found = np.concatenate(parts if isinstance(parts, list) else [parts], -1)
+    """`parts` are from neighbouring runs of columns, in order, and each counts from its own first."""
+    parts = parts if isinstance(parts, list) else [parts]
+    found = np.concatenate(parts, -1)
+    widths = [part["among"].max(initial=0) for part in parts]
+    found["index"] += np.repeat(np.cumsum([0, *widths[:-1]]), [x.shape[-1] for x in parts])
+    found["among"] = sum(widths)
     values = found["value"]
     keys = values if not largest else -values if values.dtype.kind == "f" else ~values
     order = np.lexsort((found["index"], keys))  # NaN goes last
     return np.take_along_axis(found, order[..., :k], -1)
+
+
+def _all_merged(k: int, largest: bool, parts: Any, computing_meta: bool = False, **_: Any) -> Array:
+    found = _merged(k, largest, parts)
+    if found.shape[-1] < k and not computing_meta:
+        raise ValueError(f"k is {k}, and b has only {found.shape[-1]} columns")
+    return found
