@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import time
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="replaces open files, or m
 @pytest.fixture(autouse=True)
 def _in_a_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(snapshot, "_PAUSES", (0, 0))
 
 
 def write(path, value, kind, names="abc", **options):
@@ -157,7 +159,7 @@ def test_a_split_gguf_file_is_read_whole_from_anywhere(empty_first):
     write("model.gguf", 1, "gguf", "abcde", split_max_tensors=2, small_first_shard=empty_first)
     files = numbered(3 + empty_first, "gguf")
     for path in (".", *files):
-        assert values(path) == dict.fromkeys("abcde", {1})
+        assert values(path) == {name: {1} for name in "abcde"}
     Path(files[0]).rename("renamed.gguf")
     with pytest.raises(ValueError, match=f"{files[0]}' is missing"):
         tm.load(files[1])
@@ -235,7 +237,7 @@ class TestAFileThatChanges:
             "removed": lambda: os.remove("w"),
         }
         meanwhile(events[how])
-        assert read("w") == dict.fromkeys("abc", {1})
+        assert read("w") == {name: {1} for name in "abc"}
 
     @pytest.mark.parametrize("length", [0, 300, None])
     def test_one_that_is_rewritten_is_an_error(self, meanwhile, read, kind, length):
@@ -256,6 +258,20 @@ def test_shards_that_are_replaced_meanwhile(meanwhile):
     shards(*numbered())
     meanwhile(replace)
     with pytest.raises(ValueError, match="safetensors' changed while it was read"):
+        tm.load(".")
+
+
+def test_a_writer_that_is_between_two_shards_is_waited_for(monkeypatch):
+    first, second = shards(*numbered(2))
+    tm.save(first, {"a": np.full(32, 2, "f")})
+
+    def sleep(seconds):
+        assert seconds > 0
+        write(second, 2, "gguf", "b")
+
+    monkeypatch.setattr(snapshot, "_PAUSES", (0, 1000))
+    monkeypatch.setattr(snapshot, "time", SimpleNamespace(time_ns=time.time_ns, sleep=sleep))
+    with pytest.raises(ValueError, match=f"{second}' changed"):
         tm.load(".")
 
 

@@ -13,6 +13,7 @@ import safetensors.numpy
 from reference import LAYOUTS, assert_product, python, random, wide
 
 import tilemul as tm
+from tilemul.files import snapshot
 
 Kind = gguf.GGMLQuantizationType
 # The compact types, and where each has float16 numbers in a block.
@@ -251,7 +252,8 @@ def test_a_file_cut_anywhere_is_named(tmp_path, kind):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("kind", ["gguf", "safetensors"])
-def test_a_damaged_header_gives_an_error_or_usable_weights(tmp_path, kind):
+def test_a_damaged_header_gives_an_error_or_usable_weights(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(snapshot, "_PAUSES", (0, 0))
     whole, rng = small_file(tmp_path / "bad", kind).read_bytes(), np.random.default_rng(0)
     messages = []
     for _ in range(400):

@@ -156,7 +156,7 @@ def pack(
         Path,
         Argument(
             metavar="IN",
-            help="A safetensors or GGUF file. For shards: any of them, their index or their folder.",
+            help="A safetensors or GGUF file. For shards: any one, their index or their folder.",
         ),
     ],
     target: Annotated[Path, Argument(metavar="OUT", help="The safetensors file to write.")],

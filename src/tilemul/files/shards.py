@@ -102,9 +102,11 @@ def _listed(folder: Path, pattern: str) -> list[Path]:
 
 def _index_in(folder: Path) -> Path | None:
     """A folder may hold the same weights twice. Transformers reads `model`, whatever is beside."""
-    first, *others = _indexes(folder) or [None]
-    if first and first.name != "model.safetensors.index.json":
-        for other in filter(None, others):
+    if not (indexes := _indexes(folder)):
+        return None
+    first, *others = indexes
+    if first.name != "model.safetensors.index.json":
+        for other in others:
             if len({frozenset(_places(x, x.read_bytes())) for x in (first, other)}) > 1:
                 raise BadFileError(
                     f"{str(first)!r} and {str(other)!r} list different tensors; name one of them"

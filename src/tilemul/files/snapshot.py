@@ -14,7 +14,8 @@ import numpy as np
 from ..core.formats import Array
 from .common import BadFileError
 
-_TICK = 2 * 10**9  # nanoseconds: the coarsest clock that file systems stamp a write with
+_TICK = 2.0  # seconds: the coarsest clock that file systems stamp a write with
+_PAUSES = 0.02, 0.2  # seconds that a writer may rest within a file, and between two files
 _BLOCK = 1 << 24
 
 
@@ -39,7 +40,7 @@ class Snapshot:
         self._file = FileIO(str(path))
         if path not in self._stamps:
             stamp = self._stamps[path] = os.fstat(self._file.fileno())
-            if time.time_ns() - max(stamp.st_mtime_ns, stamp.st_ctime_ns) < _TICK:
+            if _age(stamp) < _TICK:
                 self._checksums[path] = []
         self._check_stamp(path)
         return self._file
@@ -61,7 +62,7 @@ class Snapshot:
         data = self._read(path, offset, math.prod(shape) * np.dtype(dtype).itemsize)
         if path in self._checksums:
             self._checksums[path].append((offset, len(data), zlib.crc32(data.data)))
-        return data.view(dtype).reshape(shape)
+        return np.ndarray(shape, dtype, data)
 
     def _read(self, path: Path, offset: int, count: int) -> Array:
         file, data = self.open(path), np.empty(count, np.uint8)
@@ -88,6 +89,11 @@ class Snapshot:
                 raise _changed(path)
         self._check_stamp(path)
 
+    def _wait_for_writer(self) -> None:
+        """What was written a moment ago may be only half of the new version."""
+        youngest = min(map(_age, self._stamps.values()), default=math.inf)
+        time.sleep(max(0, _PAUSES[len(self._stamps) > 1] - max(0, youngest)))
+
     def _close(self) -> None:
         if self._file:
             self._file.close()
@@ -99,11 +105,17 @@ class Snapshot:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         """A file that is being written also looks damaged, and the change is the better reason."""
         try:
+            if error is None:
+                self._wait_for_writer()
             if error is None or isinstance(error, ValueError):
                 for path in self._stamps:
                     self._check(path)
         finally:
             self._close()
+
+
+def _age(stamp: os.stat_result) -> float:
+    return (time.time_ns() - max(stamp.st_mtime_ns, stamp.st_ctime_ns)) / 1e9
 
 
 def _is_at(path: Path, stamp: os.stat_result) -> bool:

@@ -181,7 +181,7 @@ class _Graph:
 
     def _pairs_up(self, axis: str) -> bool:
         """Whether tasks can take an unknown axis chunk by chunk, as they can if every array that
-        has it was filtered alike. Otherwise it is joined, and `matmul` itself compares the sizes."""
+        has it was filtered alike. Otherwise it is joined, and the task compares the sizes."""
         counts = set()
         for x, axes in self.arguments:
             if axis in _unknown_axes(x, axes):
@@ -349,7 +349,7 @@ def _best(job: _Job, k: int, largest: bool, entry: Any, a: Any, b: Any, *rest: A
 
 
 def _merged(k: int, largest: bool, parts: Any, **_: Any) -> Array:
-    """`parts` are from neighbouring runs of columns, in order, and each counts from its own first."""
+    """`parts` are of neighbouring runs of columns, in order. Each counts from its own first."""
     parts = parts if isinstance(parts, list) else [parts]
     found = np.concatenate(parts, -1)
     widths = [part["among"].max(initial=0) for part in parts]
