@@ -13,7 +13,6 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import tilemul as tm
-from tilemul.files.checkpoints import Checkpoint
 from tilemul.torch import accelerate, summary
 
 NEAR = {"atol": 2e-5, "rtol": 1e-4}
