@@ -74,3 +74,10 @@ def test_what_others_could_write_is_not_used(folder, monkeypatch):
     assert cache.fetch("key") == b"code"
     monkeypatch.setattr(os, "geteuid", lambda: entry.stat().st_uid + 1)
     assert cache.fetch("key") is None
+
+
+def test_the_folder_may_start_at_home(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("TILEMUL_CACHE_DIR", "~/kernels")
+    assert cache.folder() == tmp_path / "kernels"

@@ -88,7 +88,7 @@ def _offer(call: Call, steps: Recording, seen: tuple[Any, ...], threads: int | N
     if {form[0] for _, form in request.forms} - {NUMPY, SCALARS, writer}:
         return
     target, dtype = writer.shortcut(call.result), None
-    if writer is NUMPY and (request.out or call.result.is_contiguous):
+    if writer is NUMPY:
         dtype = call.result.dtype.to_numpy()
     elif not target:
         return
@@ -101,6 +101,7 @@ def _offer(call: Call, steps: Recording, seen: tuple[Any, ...], threads: int | N
     for i, argument in enumerate(seen[:TENSORS]):
         facts += next(reaches) if argument is not None or i == RESULT else (0, 0, 0)
     facts += [*(call.last_slots or (0,)), len(call.result.shape), *call.result.shape]
+    facts += call.result.strides
     kept = [x.dtype for x in seen[:TENSORS] if type(x) is np.ndarray], seen[TENSORS:]
     if len(pool.shortcuts) >= _MAX_SHORTCUTS:
         pool.shortcuts.clear()

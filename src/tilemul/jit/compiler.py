@@ -1,6 +1,7 @@
 """From IR to code that this process can call, through LLVM and the cache on disk."""
 
 import hashlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -119,8 +120,12 @@ def _engine() -> Any:
 
 @cache
 def toolchain() -> str:
-    """Names all that could change the code for one description: our source, and LLVM."""
+    """Names all that could change the code for one description: our source, LLVM and Python's
+    ABI."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
         digest.update(path.read_bytes())
-    return f"{digest.hexdigest()} {_llvm().llvm_version_info} {_llvm().get_process_triple()}"
+    python = sys.implementation.cache_tag, object.__basicsize__
+    return repr(
+        (digest.hexdigest(), _llvm().llvm_version_info, _llvm().get_process_triple(), python)
+    )

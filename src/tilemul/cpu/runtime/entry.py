@@ -34,7 +34,7 @@ class Shortcut(NamedTuple):
 
     program: bytes
     # For each tensor its extent, and whether it may be the result's very memory. Then a last slot
-    # for the program, and the result's number of axes and shape.
+    # for the program, and the result's number of axes, shape and strides.
     facts: bytes
     dtype: object  # of a new NumPy array
     target: Callable[[Any], Any] | None  # for another library's result; see `Library.shortcut`
@@ -232,9 +232,8 @@ def _generate_repeat(module: Module) -> None:
     def new_array() -> Value:
         function.call(None, "Py_IncRef", dtype)
         described = python.pointer("array_type"), dtype, ndim.load(I32), ndim + 8
-        return builtin.api(
-            python.new_array, *described, null, null, function.constant(0, I32), null
-        )
+        strides, flags = ndim + (ndim.load() + 1) * 8, function.constant(0, I32)
+        return builtin.api(python.new_array, *described, strides, null, flags, null)
 
     def given() -> Value:
         function.call(None, "Py_IncRef", out)
