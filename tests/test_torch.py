@@ -1,6 +1,7 @@
 """`tilemul.torch.accelerate`: the same results, and the same habits."""
 
 import copy
+import functools
 import io
 import pickle
 import sys
@@ -11,57 +12,13 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch_models import LAYERS, NEAR, SIZES, Block, mlp, pair, products, seeded, tiny
 
 import tilemul as tm
 from tilemul.files.checkpoints import Checkpoint
 from tilemul.torch import accelerate, summary
 
-NEAR = {"atol": 2e-5, "rtol": 1e-4}
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
-def pair(model, **options):
-    """An accelerated copy, and the model itself."""
-    return accelerate(copy.deepcopy(model.eval()), **options), model
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(40, 64), nn.GELU(), nn.Dropout(), nn.Linear(64, 8, bias=False))
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1, bias=False)
-        self.norm, self.relu, self.shortcut = nn.BatchNorm2d(8), nn.ReLU(inplace=True), None
-        (
-            self.norm.running_mean.normal_(),
-            self.norm.running_var.uniform_(1, 2),
-            nn.init.normal_(self.norm.bias),
-        )
-
-    def forward(self, x):
-        y = self.second(self.relu(self.norm(self.first(x))))
-        y += x if self.shortcut is None else self.shortcut(x)
-        return F.relu(y)
-
-
-LAYERS = {
-    "linear": (lambda: nn.Linear(6, 5), (2, 3, 6)),
-    "vector": (lambda: nn.Linear(6, 5), (6,)),
-    "conv1d": (lambda: nn.Conv1d(4, 6, 3, 2, 3, 2, 2), (2, 4, 12)),
-    "same": (lambda: nn.Conv2d(4, 4, (2, 3), padding="same", groups=4), (4, 7, 9)),
-    "strided": (lambda: nn.Conv2d(3, 8, 3, (3, 2), (0, 2)), (2, 3, 8, 9)),
-    "reflect": (lambda: nn.Conv2d(3, 8, 3, padding=(1, 2), padding_mode="reflect"), (2, 3, 8, 9)),
-    "block": (Block, (2, 8, 5, 5)),
-    "mlp": (mlp, (3, 40)),
-    "encoder": (lambda: nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), (2, 5, 16)),
-    "norm of another axis": (lambda: nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3)), (2, 3, 6)),
-}
+pytestmark = pytest.mark.usefixtures(seeded.__name__)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -77,9 +34,8 @@ def test_results_and_gradients(name):
 
 
 @torch.no_grad()
-def test_fusion_gives_way_whenever_it_could_be_noticed():
+def test_hooks_and_later_changes_are_followed():
     (fast, model), x = pair(Block()), torch.randn(2, 8, 5, 5)
-    assert summary(fast).fused == {"first": "batch norm, relu", "second": "a sum, relu"}
     assert_close(fast.first(x), model.first(x), **NEAR)
     seen = []
     hooks = [
@@ -100,7 +56,7 @@ def test_fusion_gives_way_whenever_it_could_be_noticed():
         assert_close(fast(x), model(x), **NEAR)
 
 
-def test_what_is_not_certain_is_not_fused_or_swapped():
+def test_what_is_not_certain_is_not_swapped():
     class Twice(nn.Module):
         def __init__(self):
             super().__init__()
@@ -123,11 +79,8 @@ def test_what_is_not_certain_is_not_fused_or_swapped():
     (fast, model), x = pair(model, skip=["5"]), torch.randn(2, 4)
     assert_close(fast(x), model(x), **NEAR)
     report = summary(fast)
-    assert (set(report.swapped), report.fused, set(report.left)) == (
-        {"0.layer", "2"},
-        {},
-        set("1345"),
-    )
+    assert set(report.swapped) == {"0.layer", "2"}
+    assert set(report.left) == {*"1345", "3.parametrizations.weight"}
     assert "its own forward" in str(report)
     assert isinstance(fast[2], Plain)
 
@@ -136,14 +89,14 @@ def test_what_is_not_certain_is_not_fused_or_swapped():
 @torch.no_grad()
 def test_weights_keep_their_habits(format):
     original, x = mlp().eval(), torch.randn(3, 40)
-    freed = weakref.ref((model := copy.deepcopy(original))[0].weight)
+    freed = weakref.ref((model := copy.deepcopy(original))[0].weight.untyped_storage())
     expected = accelerate(model, format)(x)
     assert freed() is None
     assert [name for name, _ in model.named_parameters()] == list(original.state_dict())
     assert (model[0].weight.shape, model[0].weight.dtype, model[0].weight.requires_grad) == (
         (64, 40),
         torch.float32,
-        False,
+        format is None,
     )
     assert isinstance(model[0].weight, nn.Parameter)
     assert_close(F.linear(x, model[0].weight, model[0].bias), model[0](x), **NEAR)
@@ -158,7 +111,7 @@ def test_weights_keep_their_habits(format):
 
     model[3].weight.data[2:].zero_()
     assert not model(x)[:, 2:].any()
-    assert all(torch.equal(twin(x), expected) and summary(twin).fused for twin in twins)
+    assert all(torch.equal(twin(x), expected) and products(twin, x) == 2 for twin in twins)
     model.load_state_dict(original.state_dict())
     assert_close(model(x), expected, atol=0.05 if format else 0, rtol=0)
     model[3].weight = nn.Parameter(torch.zeros(8, 64))
@@ -223,32 +176,18 @@ def test_data_loader_workers():
     assert torch.equal(torch.stack(list(loader)), expected)
 
 
-def tiny(kind, **sizes):
-    import transformers
-
-    config = transformers.AutoConfig.for_model(kind, **sizes)
-    auto = (
-        transformers.AutoModelForCausalLM if kind in ("llama", "gpt2") else transformers.AutoModel
-    )
-    return auto.from_config(config).eval()
-
-
-SIZES = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-
-
 @torch.no_grad()
-def test_bert_and_resnet_are_fused():
+def test_bert_and_resnet():
     (fast, model), ids = (
         pair(tiny("bert", **SIZES, intermediate_size=48)),
         torch.randint(99, (2, 7)),
     )
     assert_close(fast(ids).last_hidden_state, model(ids).last_hidden_state, **NEAR)
-    assert summary(fast).fused["encoder.layer.0.intermediate.dense"] == "gelu"
+    assert products(fast, ids) == 7
     fast, model = pair(tiny("resnet", embedding_size=8, hidden_sizes=[16, 32], depths=[2, 1]))
     images = torch.randn(2, 3, 32, 32)
     assert_close(fast(images).last_hidden_state, model(images).last_hidden_state, **NEAR)
-    assert all(x.startswith("batch norm") for x in summary(fast).fused.values())
-    assert set(summary(fast).fused) == set(summary(fast).swapped)
+    assert products(fast, images) == len(summary(fast).swapped)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -262,7 +201,7 @@ def test_generation_tied_weights_and_packed_checkpoints(kind, tmp_path):
     }
     (fast, model), ids = pair(tiny(kind, **SIZES, **sizes)), torch.randint(2, 99, (1, 7))
     assert fast.lm_head.weight is fast.get_input_embeddings().weight
-    assert not summary(fast).left
+    assert all(fast.get_submodule(x).weight.ndim == 1 or "wpe" in x for x in summary(fast).left)
     assert torch.equal(
         *(each.generate(ids, max_new_tokens=4, pad_token_id=0) for each in (fast, model))
     )
@@ -287,35 +226,25 @@ def test_on_a_gpu(name):
     assert_close(fast.cpu()(x), model(x), **NEAR)
 
 
-class Aliased(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.a, self.b, self.act = nn.Linear(8, 8), nn.Linear(8, 8), nn.GELU()
-
-    def forward(self, x):
-        y = z = self.a(x)
-        y *= x
-        return self.act(self.b(z))
-
-
-class Compared(Aliased):
-    def forward(self, x):
-        return self.act(self.a(x) if self.same(x) is x else self.b(x))
-
-
 @torch.no_grad()
-def test_fusion_keeps_aliases_and_follows_settings():
-    x, compared = 3 * torch.randn(4, 8), Compared()
-    compared.same = nn.Identity()
-    for fast, plain in map(pair, (compared, Aliased())):
-        assert_close(fast(x), plain(x), **NEAR)
-        fast.act.approximate = plain.act.approximate = "tanh"
-        assert_close(fast(x), plain(x), **NEAR)
+def test_settings_and_patches_are_followed(monkeypatch):
     x, (fast, plain) = torch.randn(2, 8, 7, 7), pair(Block())
-    for model in (fast, plain):
-        model.first.dilation, model.first.padding = 2, (2, 2)
-        model.norm.running_mean = model.norm.running_var = None
-    assert_close(fast(x), plain(x), **NEAR)
+    models = [plain, fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))]
+
+    def check():
+        for model in models[1:]:
+            assert_close(model(x), plain(x), **NEAR)
+
+    for model in models:
+        model.first.dilation, model.first.padding, model.shortcut = 2, [2, 2], nn.Tanh()
+    check()
+    for owner, name in (Block, "forward"), (nn.Conv2d, "_conv_forward"), (nn.Conv2d, "forward"):
+        with monkeypatch.context() as patch:
+            stock = getattr(owner, name)
+            patch.setattr(owner, name, functools.wraps(stock)(lambda *x, f=stock: 1 + f(*x)))
+            check()
+            assert_close(pair(plain)[0](x), plain(x), **NEAR)
+    assert products(fast, x) == 2
 
 
 def test_no_write_or_derivative_is_silently_lost():
@@ -324,13 +253,10 @@ def test_no_write_or_derivative_is_silently_lost():
     for model in (fast, plain):
         nn.utils.vector_to_parameters(vector, model.parameters())
     assert_close(fast(x), plain(x), **NEAR)
-    assert not fast[0].weight.detach().numpy().flags.writeable
     pending = fast(x.clone().requires_grad_()).sum()
     fast.load_state_dict(mlp().state_dict())
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         pending.backward()
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(fast, (x,), (x,))
     fast.load_state_dict(plain.state_dict())
     for model in (fast, plain):
         model.requires_grad_()(x).sum().backward()

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from . import pickles as pickles
 from . import threadpools as threadpools
 
 if TYPE_CHECKING:

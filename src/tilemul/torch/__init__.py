@@ -4,6 +4,7 @@ from ..core.extras import require
 
 require("torch", "torch")
 
-from .swapping import accelerate, summary  # noqa: E402
+from .coverage import summary  # noqa: E402
+from .swapping import accelerate  # noqa: E402
 
 __all__ = ["accelerate", "summary"]

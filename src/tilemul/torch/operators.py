@@ -1,20 +1,18 @@
 """A layer on packed weights: as a plain call, and as operators that PyTorch can trace."""
 
-import json
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence  # noqa: UP035 (PyTorch 2.6 knows only this one)
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..core.epilogue import record
 from ..core.formats import Array
 from ..cpu import runtime
 from ..ops.call import perform
-from ..ops.conv import conv1d, conv2d
 from ..ops.geometry import convolution
-from ..ops.matmul import MATMUL, matmul
+from ..ops.matmul import MATMUL
 from ..ops.packed import Packed
 from ..ops.request import Operation
 from .storage import from_bytes, weights_of
@@ -27,33 +25,29 @@ class Layer(NamedTuple):
 
     precision: str | None
     stride: tuple[int, ...] = ()
-    padding: tuple[tuple[int, int], ...] = ()
+    padding: tuple[int, ...] = ()
     dilation: tuple[int, ...] = ()
     groups: int = 1
-
-    def __str__(self) -> str:
-        return json.dumps(self)
+    inputs_first: bool = False  # whether the weight is (K, N), as in Transformers' Conv1D
+    channels_last: bool = False  # of the result
 
     @property
     def operation(self) -> Operation:
         if not (axes := len(self.stride)):
             return MATMUL
-        geometry = self.stride, self.padding, self.dilation, self.groups
+        geometry = self.stride, tuple((p, p) for p in self.padding), self.dilation, self.groups
         return convolution(axes, *geometry, "NCHW" if axes == 2 else "NCW", 0, f"conv{axes}d")
 
-    def result_shape(self, x: Any, weights: tuple[int, ...]) -> tuple[int, ...]:
+    def result_shape(self, x: Any, weight: tuple[int, ...]) -> tuple[int, ...]:
         if not self.stride:
-            return (*x.shape[:-1], weights[1])
-        sizes = x.shape[-len(self.stride) :]
-        axes = zip(sizes, weights[2:], self.stride, self.padding, self.dilation, strict=True)
-        sides = [(size + sum(p) - d * (taps - 1) - 1) // s + 1 for size, taps, s, p, d in axes]
-        return (*x.shape[: -len(sides) - 1], weights[0], *sides)
+            return (*x.shape[:-1], weight[self.inputs_first])
+        axes = zip(x.shape[2:], weight[2:], self.stride, self.padding, self.dilation, strict=True)
+        sides = [(size + 2 * p - d * (taps - 1) - 1) // s + 1 for size, taps, s, p, d in axes]
+        return (x.shape[0], weight[0], *sides)
 
-
-@lru_cache(1024)
-def _layer(text: str) -> Layer:
-    precision, stride, padding, dilation, groups = json.loads(text)
-    return Layer(precision, tuple(stride), tuple(map(tuple, padding)), tuple(dilation), groups)
+    @property
+    def memory_format(self) -> Any:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
 
 
 def as_tensor(array: Array) -> Any:
@@ -99,92 +93,121 @@ def run(
     return result
 
 
+def apply(x: Any, weights: Packed, bias: Any, layer: Layer) -> Any:
+    """The layer's result, with the strides that PyTorch would give it."""
+    y = run(x, weights, layer, None, bias, None, None)
+    if not layer.stride:
+        return y.contiguous()
+    # Unlike `contiguous`, this minds axes of size 1, by which the next layer chooses its format.
+    strides = torch.empty_like(y, device="meta", memory_format=layer.memory_format).stride()
+    return y if y.stride() == strides else y.new_empty_strided(y.shape, strides).copy_(y)
+
+
+def apply_floats(x: Any, weight: Any, bias: Any, layer: Layer) -> Any:
+    """The same as PyTorch's own, for a weight that is not packed."""
+    weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+    if not layer.stride:
+        return functional.linear(x, weight.T if layer.inputs_first else weight, bias).detach()
+    convolve = functional.conv1d if len(layer.stride) == 1 else functional.conv2d
+    return convolve(x, weight, bias, *layer[1:5]).contiguous(memory_format=layer.memory_format)
+
+
 @torch.library.custom_op("tilemul::layer", mutates_args=())
-def layer(
+def traced(
     x: Tensor,
-    data: Tensor,
-    weights: str,
-    how: str,
-    scale: Tensor | None,
+    weight: Tensor | None,
     bias: Tensor | None,
-    residual: Tensor | None,
-    activation: str | None,
+    data: Tensor | None,
+    description: str,
+    precision: str | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    inputs_first: bool,
+    channels_last: bool,
 ) -> Tensor:
-    options = _layer(how)
-    y = run(x, from_bytes(data, weights), options, scale, bias, residual, activation)
-    return y.contiguous(memory_format=_memory_format(x, options))
+    """Autograd sees `weight`. Beneath autograd, a packed one gives its bytes as `data` instead."""
+    layer = _layer(precision, stride, padding, dilation, groups, inputs_first, channels_last)
+    if data is None:
+        return apply_floats(x, weight, bias, layer)
+    return apply(x, from_bytes(data, description), bias, layer)
 
 
-@layer.register_fake
-def _(x: Any, data: Any, weights: str, how: str, *_: Any) -> Any:
-    held, options = weights_of(weights), _layer(how)
-    shape = options.result_shape(x, held.shape)
-    order = _memory_format(x, options)
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=order)
+def _layer(*fields: Any) -> Layer:
+    return Layer._make(tuple(x) if isinstance(x, list) else x for x in fields)
 
 
-def _memory_format(x: Any, options: Layer) -> Any:
-    is_last = len(options.stride) == 2 and x.ndim == 4 and not x.is_contiguous()
-    is_last = is_last and x.is_contiguous(memory_format=torch.channels_last)
-    return torch.channels_last if is_last else torch.contiguous_format
+@traced.register_fake
+def _(x: Any, weight: Any, bias: Any, data: Any, description: str, *fields: Any) -> Any:
+    layer = _layer(*fields)
+    held = weight.shape if data is None else _shape(description, layer.inputs_first)
+    shape = layer.result_shape(x, held)
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layer.memory_format)
+
+
+def _shape(description: str, inputs_first: bool) -> tuple[int, ...]:
+    held = weights_of(description)
+    return held.filter or (held.shape if inputs_first else held.shape[::-1])
+
+
+def unpacked(packed: Packed, rows: Any = None) -> Any:
+    """A filter, or a matrix's columns as rows, on the CPU."""
+    if rows is not None and ((rows < 0) | (rows >= packed.shape[1])).any():
+        raise IndexError("index out of range in self")
+    values = packed.unpack(None if rows is None else rows.cpu().numpy())
+    return as_tensor(values if values.ndim > 2 else values.T)
 
 
 @torch.library.custom_op("tilemul::unpack", mutates_args=())
-def unpack(data: Tensor, weights: str, columns: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """A filter, or a matrix's columns as rows."""
-    packed = from_bytes(data, weights)
-    values = packed.unpack(None if columns is None else columns.cpu().numpy())
-    values = values if packed._weights.filter else values.T
-    return as_tensor(values).to(data.device, dtype).contiguous()
+def unpack(data: Tensor, description: str, rows: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return unpacked(from_bytes(data, description), rows).to(data.device, dtype).contiguous()
 
 
 @unpack.register_fake
-def _(data: Any, weights: str, columns: Any, dtype: Any) -> Any:
-    held = weights_of(weights)
-    shape = held.filter or (held.n if columns is None else columns.shape[0], held.k)
-    return data.new_empty(shape, dtype=dtype)
+def _(data: Any, description: str, rows: Any, dtype: Any) -> Any:
+    shape = _shape(description, False)
+    return data.new_empty(shape if rows is None else (rows.shape[0], shape[1]), dtype=dtype)
 
 
-@torch.library.custom_op("tilemul::layer_backward", mutates_args=())
-def _layer_backward(grad: Tensor, data: Tensor, weights: str, how: str, shape: list[int]) -> Tensor:
-    """The input's. A convolution's is its flipped filter on `grad`, spread by the stride."""
-    _, stride, padding, dilation, groups = _layer(how)
-    w = unpack(data, weights, None, grad.dtype)
-    if not (axes := len(stride)):
-        return matmul(grad, w)
-    w = w.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(-axes, 0)))
-    sides = shape[-axes:]
-    reach = [d * (taps - 1) for d, taps in zip(dilation, w.shape[2:], strict=True)]
-    padded = [size + sum(p) - r for size, p, r in zip(sides, padding, reach, strict=True)]
-    spread = grad.new_zeros(*grad.shape[:-axes], *padded)
-    spread[(..., *(slice(None, None, step) for step in stride))] = grad
-    convolve = conv1d if axes == 1 else conv2d
-    whole = convolve(spread, w, padding=reach, dilation=dilation, groups=groups)
-    inside = (slice(p[0], p[0] + size) for p, size in zip(padding, sides, strict=True))
-    return whole[(..., *inside)].contiguous()
+def remember(ctx: Any, x: Any, weight: Any, layer: Layer) -> None:
+    """Keeps what `gradients` needs, for a call whose first inputs are x, weight and bias."""
+    of_x, of_weight = ctx.needs_input_grad[:2]
+    ctx.layer, ctx.shapes = layer, (x.shape, weight.shape)
+    ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
 
 
-@_layer_backward.register_fake
-def _(grad: Any, data: Any, weights: str, how: str, shape: list[int]) -> Any:
-    return grad.new_empty(shape)
+def gradients(ctx: Any, grad: Any) -> tuple[Any, ...]:
+    """PyTorch's own, so they can be differentiated again."""
+    (x, weight), layer = ctx.saved_tensors, ctx.layer
+    of_x = of_weight = of_bias = None
+    if weight is not None:
+        weight = weight.to(grad.dtype, copy=True)  # a view would keep its floats
+    if axes := len(layer.stride):
+        if weight is not None:
+            of_input = getattr(torch.nn.grad, f"conv{axes}d_input")
+            of_x = of_input(ctx.shapes[0], weight, grad, *layer[1:5])
+        if x is not None:
+            of_filter = getattr(torch.nn.grad, f"conv{axes}d_weight")
+            of_weight = of_filter(x, ctx.shapes[1], grad, *layer[1:5])
+    else:
+        if weight is not None:
+            of_x = grad @ (weight.T if layer.inputs_first else weight)
+        if x is not None:
+            of_weight = grad.reshape(-1, grad.shape[-1]).T @ x.reshape(-1, x.shape[-1])
+            of_weight = of_weight.T if layer.inputs_first else of_weight
+    if ctx.needs_input_grad[2]:
+        of_bias = grad.movedim(1, -1) if axes else grad  # autograd sums it to the bias's shape
+    return of_x, of_weight, of_bias, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    x, data, weights, how, scale, _, residual, activation = inputs
-    ctx.is_plain = scale is None and residual is None and activation is None
-    ctx.weights, ctx.how, ctx.shape = weights, how, list(x.shape)
-    ctx.save_for_backward(data)
+def _remember_traced(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    x, weight, _, data, description, *fields = inputs
+    layer = _layer(*fields)
+    if weight is None:  # a program that was decomposed has only the bytes
+        weight = unpack(data, description, None, x.dtype)
+        weight = weight.T if layer.inputs_first else weight
+    remember(ctx, x, weight, layer)
 
 
-def _backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-    if not ctx.is_plain:
-        raise RuntimeError("a fused layer has no gradient; trace with an input that requires one")
-    (data,) = ctx.saved_tensors
-    of_x, of_bias = _layer_backward(grad, data, ctx.weights, ctx.how, ctx.shape), None
-    if ctx.needs_input_grad[5]:  # a bias that was thawed
-        channels = -1 - len(_layer(ctx.how).stride)
-        of_bias = grad.movedim(channels, 0).reshape(grad.shape[channels], -1).sum(1)
-    return of_x, None, None, None, None, of_bias, None, None
-
-
-layer.register_autograd(_backward, setup_context=_remember)
+traced.register_autograd(gradients, setup_context=_remember_traced)

@@ -50,7 +50,7 @@ def weights_of(description: str) -> Weights:
 def from_bytes(data: Any, description: str) -> Packed:
     """The bytes may come from an exported program, so they are checked against this machine."""
     held, known = weights_of(description), _by_address.get(data.data_ptr())
-    if known and known._weights == held:
+    if known and known.shape == held.shape:  # a graph may be older than the weight's format
         return known
     device = DLDevice.named(data.device)
     if (written := json.loads(description)[0]) != _layout(device):

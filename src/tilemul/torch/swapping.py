@@ -1,30 +1,25 @@
-"""`accelerate`: choosing the modules, packing their weights, and only then changing the model."""
+"""`accelerate`: reading its arguments, packing the weights, and only then changing the model."""
 
 import difflib
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from rich.console import RenderableType
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import system
 from ..ops.codes import format_name
 from ..ops.pack import PACK_FORMATS
-from ..ops.packed import Packed
+from ..ops.packed import PLAIN_FORMATS, Packed
 from ..ops.request import check_precision
-from ..report import text
-from .fusion import Fused, fuse
-from .modules import Swapped, SwappedLayer, swapped_class
+from .layers import Swapped, has_inputs_first, kind_of, swapped_class
 from .operators import as_tensor
-from .weight import PackedWeight, packed_from, restored
-
-_CONV1D = "transformers.pytorch_utils", "Conv1D"
-_OWN_METHODS = ("forward", "_conv_forward", "__call__", "_call_impl")
-_OUR_NAMES = {"original", "layer", "packed_shape", "how", "configure", "fused"}
-_FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
+from .parameter import PackedWeight, attributes_of, holding
+from .survey import Owners, Survey, is_dense
+from .values import Form, Values, packed_from
 
 
 def accelerate(
@@ -44,154 +39,131 @@ def accelerate(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     check_precision(precision)
-    survey = _Survey(model, [skip] if isinstance(skip, str) else list(skip))
-    formats, given = survey.read(weights if isinstance(weights, Mapping) else {"": weights})
-    packed = {
-        key: survey.packed(owners, formats, given.pop(key, (None, None))[1])
+    modules, skipped = dict(model.named_modules(remove_duplicate=False)), list[Any]()
+    for name in [skip] if isinstance(skip, str) else skip:
+        if name not in modules:
+            raise ValueError(f"skip names {name!r}, and {_nearest(name, modules)}")
+        skipped += modules[name].modules()
+    _swap_all(Survey(model, skipped), weights, precision)
+    for module in skipped:
+        if kind_of(type(module)):
+            module.skipped_by_tilemul = True
+    _release_memory(model)
+    return model
+
+
+def _swap_all(survey: Survey, weights: Any, precision: str | None) -> None:
+    if isinstance(weights, Mapping):
+        formats, given = _read(survey, weights)
+        _check_effect(survey, formats)
+    else:
+        formats, given = _read(survey, {"": weights})
+    packed = [
+        (owners, _packed(owners, formats, given.pop(key, (None, None))[1]))
         for key, owners in survey.chosen.items()
-    }
+    ]
     values = [(tensor, _values_for(tensor, value)) for tensor, value in given.values()]
     for tensor, _ in values:  # raises if it cannot be written
         tensor.detach().copy_(tensor.detach().clone())
 
     for tensor, value in values:
         tensor.detach().copy_(value)
-    for key, weight in packed.items():
-        for _, module in survey.chosen[key]:
-            _swap(module, weight, precision)
-    for module in filter(_kind_of, survey.skipped):
-        module.skipped_by_tilemul = True
-    fuse(model)
-    del survey, given, values
-    _release_memory(model)
-    return model
+    for owners, held in packed:
+        weight = _replaced(owners[0][1].weight, held)
+        for _, module in owners:
+            if not isinstance(module, Swapped):
+                module.__class__ = swapped_class(module.__class__)
+            module._parameters["weight"] = weight
+            vars(module).pop("skipped_by_tilemul", None)
+            if precision:
+                module.tilemul_precision = precision
 
 
-def _kind_of(module: nn.Module) -> type | None:
-    """The class that it is a layer of."""
-    for kind in type(module).__mro__:
-        if kind in (nn.Linear, nn.Conv1d, nn.Conv2d) or (kind.__module__, kind.__name__) == _CONV1D:
-            return kind
-    return None
+def _read(
+    survey: Survey, weights: Mapping[Any, Any]
+) -> tuple[dict[str, Any], dict[int, tuple[Any, Any]]]:
+    """Formats by module; and by the identity of each tensor that is given values, both."""
+    formats: dict[str, Any] = {}
+    given: dict[int, tuple[Any, Any]] = {}
+    for name, value in weights.items():
+        is_module = name in survey.modules
+        if not is_module and name not in survey.tensors:
+            known = [*survey.modules, *survey.tensors]
+            raise ValueError(f"weights names {name!r}, and {_nearest(name, known)}")
+        module, _, leaf = (name, "", "weight") if is_module else name.rpartition(".")
+        if not isinstance(value, Packed | np.ndarray | torch.Tensor):
+            format = None if value is None else format_name(value, PACK_FORMATS)
+            if leaf != "weight":
+                raise ValueError(f"weights gives {name!r} a format, which only a weight can have")
+            if formats.setdefault(module, format) != format:
+                raise ValueError(f"weights gives {module!r} two formats")
+            continue
+        tensor = survey.tensors.get(f"{module}.{leaf}".lstrip("."))
+        if tensor is None:
+            raise ValueError(f"weights gives values to {name!r}, which has no weight")
+        shape = tuple(value.shape)
+        if type(value) is Packed:
+            turned = len(shape) == 2 and not has_inputs_first(type(survey.modules[module]))
+            shape = shape[::-1] if turned else shape
+            if id(tensor) not in survey.chosen:
+                value = value.unpack().T if turned else value.unpack()
+        if shape != tensor.shape:
+            raise ValueError(
+                f"weights gives {name!r} the shape {shape}, and it has {tuple(tensor.shape)}"
+            )
+        if id(tensor) in given:
+            value = _agreed(name, tensor, given[id(tensor)][1], value)
+        given[id(tensor)] = tensor, value
+    return formats, given
 
 
-def _inputs_first(module: nn.Module) -> bool:
-    return getattr(_kind_of(module), "__name__", "") == _CONV1D[1]
+def _agreed(name: str, tensor: Any, *values: Any) -> Any:
+    """One of two values for a tied tensor. A checkpoint may hold it both packed and in floats."""
+    packed = [x for x in values if type(x) is Packed]
+    if len(packed) == 1:
+        return packed[0]
+    first, second = (_values_for(tensor, x.unpack() if packed else x) for x in values)
+    if not torch.allclose(first, second, rtol=0, atol=0, equal_nan=True):
+        raise ValueError(f"weights gives {name!r} other values than a tensor that it is tied to")
+    return values[0]
 
 
-class _Survey:
-    def __init__(self, model: nn.Module, skip: list[str]) -> None:
-        self.modules = dict(model.named_modules(remove_duplicate=False))
-        self.tensors = dict(model.named_parameters(remove_duplicate=False))
-        self.tensors |= model.named_buffers(remove_duplicate=False)
-        for name in skip:
-            if name not in self.modules:
-                raise ValueError(f"skip names {name!r}, and {_nearest(name, self.modules)}")
-        self.skipped = {x for name in skip for x in self.modules[name].modules()}
-        owners = defaultdict(list)
-        for name, module in self.modules.items():
-            for parameter in filter(torch.is_tensor, module._parameters.values()):
-                owners[id(parameter)].append((name, module))
-        attention = (x for x in self.modules.values() if isinstance(x, nn.MultiheadAttention))
-        read_by_parent = {x.out_proj for x in attention}
-
-        def own_reason(module: nn.Module) -> str:
-            if module in self.skipped:
-                return "skipped"
-            if module in read_by_parent:
-                return "its parent uses its weight directly"
-            return _objection(module)
-
-        self.reasons: dict[str, str] = {}
-        self.chosen: dict[int, list[tuple[str, Any]]] = {}  # by weight, all that share it
-        for name, module in self.modules.items():
-            if not _kind_of(module):
-                continue
-            sharing = owners[id(module._parameters.get("weight"))]
-            unfit = [
-                x for x, other in sharing if own_reason(other) or not _can_share(module, other)
-            ]
-            if reason := own_reason(module):
-                self.reasons[name] = reason
-            elif unfit:
-                self.reasons[name] = f"its weight is also that of {unfit[0] or 'the model'}"
-            else:
-                self.chosen[id(module.weight)] = sharing
-
-    def read(self, weights: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[int, tuple[Any, Any]]]:
-        """Formats by module; and by the identity of each tensor that is given values, both."""
-        formats, given = {}, {}
-        for name, value in weights.items():
-            is_module = name in self.modules
-            if not is_module and name not in self.tensors:
-                known = [*self.modules, *self.tensors]
-                raise ValueError(f"weights names {name!r}, and {_nearest(name, known)}")
-            module = name if is_module else name.rpartition(".")[0]
-            if not isinstance(value, Packed | np.ndarray | torch.Tensor):
-                formats[module] = None if value is None else format_name(value, PACK_FORMATS)
-                continue
-            tensor = self.tensors.get(f"{name}.weight".lstrip(".") if is_module else name)
-            if tensor is None:
-                raise ValueError(f"weights gives values to {name!r}, which has no weight")
-            if type(value) is Packed:
-                turned = len(value.shape) == 2 and not _inputs_first(self.modules[module])
-                shape = value.shape[::-1] if turned else value.shape
-                if id(tensor) not in self.chosen:
-                    value = value.unpack().T if turned else value.unpack()
-            else:
-                shape = tuple(value.shape)
-            if shape != tensor.shape:
-                raise ValueError(
-                    f"weights gives {name!r} the shape {shape}, and it has {tuple(tensor.shape)}"
-                )
-            given[id(tensor)] = tensor, value
-        return formats, given
-
-    def packed(self, owners: list[tuple[str, Any]], formats: dict[str, Any], value: Any) -> Any:
-        name, module = next(owner for owner in owners if _kind_of(owner[1]))
-        weight, inputs_first = module.weight, _inputs_first(module)
-        holders = [
-            x for x in formats for owner, _ in owners if f"{owner}.".startswith(f"{x}.") or not x
-        ]
-        format = formats[max(holders, key=len)] if holders else None
-        if value is None and type(weight) is PackedWeight:  # from an earlier call
-            held = weight.bytes.packed
-            value = held if format in (None, held.format) else weight.dense()
-        if type(value) is not Packed:
-            try:
-                values = weight.detach() if value is None else _values_for(weight, value)
-                value = packed_from(values, inputs_first, format)
-            except ValueError as error:
-                cause = str(error).partition(" ")[2]
-                raise ValueError(f"the weight of {name or 'the model'!r} {cause}") from None
-        return restored(value, inputs_first, weight.dtype, str(weight.device))
+def _holds(container: str, name: str) -> bool:
+    return not container or f"{name}.".startswith(f"{container}.")
 
 
-def _objection(module: nn.Module) -> str:
-    """Why a layer, or an embedding that shares its weight, cannot be swapped faithfully."""
-    kind, own = _kind_of(module) or nn.Embedding, getattr(type(module), "original", type(module))
-    weight = module._parameters.get("weight")
-    if "forward" in vars(module) or any(
-        getattr(own, x, 0) is not getattr(kind, x, 0) for x in _OWN_METHODS
-    ):
-        return "it has its own forward"
-    if not isinstance(module, Swapped) and (taken := _OUR_NAMES.intersection(dir(module))):
-        return f"it has an attribute {min(taken)!r}"
-    if weight is None or (kind is not nn.Embedding and "bias" not in module._parameters):
-        return "its weight is computed"
-    if type(weight) not in (nn.Parameter, PackedWeight):
-        return f"its weight is a {type(weight).__name__}"
-    if weight.device.type not in ("cpu", "cuda") or weight.dtype not in _FLOATS or weight.is_sparse:
-        return f"its weight is {weight.dtype} on {weight.device}"
-    return "" if weight.numel() else "it is empty"
+def _check_effect(survey: Survey, formats: Iterable[str]) -> None:
+    swapped = [name for owners in survey.chosen.values() for name, _ in owners]
+    for name in formats:
+        if not any(_holds(name, x) for x in swapped):
+            reasons = (why for x, why in survey.reasons.items() if _holds(name, x))
+            why = next(reasons, "it has no linear or convolution layer")
+            raise ValueError(f"weights names {name!r}, where nothing can be swapped: {why}")
 
 
-def _can_share(layer: nn.Module, other: nn.Module) -> bool:
-    if other._parameters.get("weight") is not layer.weight:
-        return False
-    if _inputs_first(layer) != _inputs_first(other):
-        return False
-    return bool(_kind_of(other)) or (isinstance(other, nn.Embedding) and other.max_norm is None)
+def _packed(owners: Owners, formats: dict[str, Any], value: Any) -> Values:
+    name, module = next(owner for owner in owners if kind_of(type(owner[1])))
+    weight, subject = module.weight, f"the weight of {name or 'the model'!r}"
+    form = Form.of(weight, has_inputs_first(type(module)))
+    exact = [x for x, _ in owners if x in formats]
+    wishes = {formats[x] for x in exact}
+    if len(wishes | ({value.format} if type(value) is Packed else set())) > 1:
+        raise ValueError(f"weights gives {subject} two formats, through {exact}")
+    containers = [x for x in formats for owner, _ in owners if _holds(x, owner)]
+    format = formats[max(exact or containers, key=len)] if containers else None
+
+    if value is None and type(weight) is PackedWeight and weight.held.form == form:
+        earlier = weight.held.settle()
+        if format in (None, earlier.format):
+            return weight.held  # type: ignore[no-any-return]
+    if type(value) is not Packed:
+        try:
+            values = weight.held.read() if type(weight) is PackedWeight else weight.detach()
+            values = values if value is None else _values_for(weight, value)
+            value = packed_from(values, form.inputs_first, format)
+        except ValueError as error:
+            raise ValueError(f"{subject} {str(error).partition(' ')[2]}") from None
+    return Values(form, value.to(weight.device))
 
 
 def _nearest(name: Any, known: Iterable[str]) -> str:
@@ -204,60 +176,48 @@ def _values_for(tensor: Any, value: Any) -> Any:
     return value.to(tensor.device, tensor.dtype)
 
 
-def _swap(module: Any, weight: Any, precision: str | None) -> None:
-    if isinstance(module, SwappedLayer):
-        precision = precision or module.layer.precision
-    if not isinstance(module, Swapped):
-        module.__class__ = swapped_class(module.__class__)
-    module._parameters["weight"] = weight
-    if _kind_of(module):
-        module.packed_shape = weight.bytes.packed.shape
-        module.configure(precision)
-        if module.bias is not None:
-            module.bias.requires_grad_(False)
+def _replaced(old: Any, held: Values) -> Any:
+    """The parameter with packed values: the same object if possible, which an optimiser may hold."""
+    if type(old) is PackedWeight and old.held is held:
+        return old
+    assert held.packed is not None
+    trains = old.requires_grad and held.packed.format in (None, *PLAIN_FORMATS)
+    grad = old.grad if trains else None
+    if type(old) is PackedWeight:
+        old.hold(held)
+        weight = old.requires_grad_(trains)
+    else:
+        weight = holding(held, trains)
+        vars(weight).update(attributes_of(old))
+        try:
+            torch.utils.swap_tensors(old, weight)
+            weight = old
+        except (RuntimeError, AttributeError):  # a view, a graph or a weak reference holds it
+            old.replaced_by_tilemul, old.grad = trains, None
+            _guard_optimisers()
+    weight.grad = grad
+    return weight
+
+
+@cache
+def _guard_optimisers() -> None:
+    def check(optimiser: Any, *_: Any) -> None:
+        parameters = (x for group in optimiser.param_groups for x in group["params"])
+        if any(vars(x).get("replaced_by_tilemul") and x.grad is None for x in parameters):
+            raise RuntimeError(
+                "this optimiser holds a weight that tilemul's accelerate has replaced; "
+                "make the optimiser after accelerate"
+            )
+
+    register_optimizer_step_pre_hook(check)
 
 
 def _release_memory(model: nn.Module) -> None:
     """A checkpoint that was mapped stays in memory while any tensor is a view of it."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        if (
-            type(tensor) not in (nn.Parameter, torch.Tensor)
-            or not tensor.is_cpu
-            or tensor.is_sparse
-        ):
-            continue
-        if not tensor.untyped_storage().resizable() and system.is_file_backed(tensor.data_ptr()):
-            tensor.data = tensor.data.clone()
+    copies: dict[Any, Any] = {}  # tensors that are tied by their memory stay so
+    for tensor in filter(is_dense, (*model.parameters(), *model.buffers())):
+        is_foreign = tensor.is_cpu and not tensor.untyped_storage().resizable()
+        if is_foreign and system.is_file_backed(tensor.data_ptr()):
+            key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            tensor.data = copies.setdefault(key, tensor.data.clone())
     system.release_free_memory()
-
-
-class Summary(text.Shown):
-    """`swapped` has each layer's format, `fused` what follows it in its kernel, and `left` the
-    reason for each layer that stays PyTorch's."""
-
-    def __init__(self, model: nn.Module) -> None:
-        survey = _Survey(model, [])
-        self.swapped, self.fused, self.left = (dict[str, str]() for _ in range(3))
-        forwards = (vars(module).get("forward") for module in model.modules())
-        chains = [chain for x in forwards if isinstance(x, Fused) for chain in x.chains]
-        longest = {chain.layer: str(chain) for chain in sorted(chains, key=lambda x: len(str(x)))}
-        for name, module in survey.modules.items():
-            if isinstance(module, Swapped) and type(module.weight) is PackedWeight:
-                packed = module.weight.bytes.packed
-                self.swapped[name] = packed.format or packed.dtype
-                if module in longest:
-                    self.fused[name] = longest[module]
-            elif _kind_of(module):
-                usual = "skipped" if hasattr(module, "skipped_by_tilemul") else "not accelerated"
-                self.left[name] = survey.reasons.get(name, usual)
-
-    def __rich__(self) -> RenderableType:
-        rows = [(name, format, self.fused.get(name, "")) for name, format in self.swapped.items()]
-        rows += [(name, "left alone", reason) for name, reason in self.left.items()]
-        title = f"{len(self.swapped)} swapped, {len(self.left)} left alone"
-        return text.table(title, "module,weights,fused with or why", rows)
-
-
-def summary(model: Any) -> Summary:
-    """Which layers were swapped and which were not. It prints as a table."""
-    return Summary(model)

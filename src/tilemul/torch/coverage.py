@@ -1,0 +1,42 @@
+"""`summary`: what became of each of a model's parameters."""
+
+from typing import Any
+
+from rich.console import RenderableType
+from torch import nn
+
+from ..report import text
+from .layers import format_of, kind_of
+from .survey import Survey
+
+
+class Summary(text.Shown):
+    """Each module that has parameters is in `swapped`, with its format, or in `left`, with the
+    reason. `covered` is the share of the parameters' values that are the swapped modules'."""
+
+    def __init__(self, model: nn.Module) -> None:
+        survey = Survey(model, [x for x in model.modules() if "skipped_by_tilemul" in vars(x)])
+        self.swapped: dict[str, str] = {}
+        self.left: dict[str, str] = {}
+        held = set()
+        for name, module in survey.modules.items():
+            if format := format_of(module):
+                self.swapped[name] = format
+                held |= {id(module._parameters.get(x)) for x in ("weight", "bias")}
+            elif kind_of(type(module)):
+                self.left[name] = survey.reasons.get(name, "not accelerated")
+            elif any(x is not None for x in module._parameters.values()):
+                self.left[name] = f"tilemul has no {type(module).__name__}"
+        sizes = {id(x): x.numel() for x in model.parameters() if not nn.parameter.is_lazy(x)}
+        self.covered: float = sum(sizes.get(x, 0) for x in held) / max(1, sum(sizes.values()))
+
+    def __rich__(self) -> RenderableType:
+        rows = [(name, format, "") for name, format in self.swapped.items()]
+        rows += [(name, "left alone", reason) for name, reason in self.left.items()]
+        counts = f"{len(self.swapped)} swapped, {len(self.left)} left alone"
+        return text.table(f"{counts}: {self.covered:.1%} covered", "module,weights,why", rows)
+
+
+def summary(model: Any) -> Summary:
+    """Which modules were swapped and which were not. It prints as a table."""
+    return Summary(model)

@@ -1,0 +1,109 @@
+"""Which modules of a model can be swapped faithfully, and why the others cannot."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import private
+from .layers import has_inputs_first, kind_of, stock_methods
+from .parameter import PackedWeight
+from .values import obstacle
+
+Owners = list[tuple[str, Any]]  # the modules that share a weight, with their names
+
+
+class Survey:
+    def __init__(self, model: nn.Module, skipped: Iterable[nn.Module] = ()) -> None:
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self.tensors = dict(model.named_parameters(remove_duplicate=False))
+        self.tensors |= model.named_buffers(remove_duplicate=False)
+        owners = defaultdict(list)
+        for name, module in self.modules.items():
+            for parameter in filter(torch.is_tensor, module._parameters.values()):
+                owners[id(parameter)].append((name, module))
+        overlapping = _overlapping(self.tensors.values())
+        attention = (x for x in self.modules.values() if isinstance(x, nn.MultiheadAttention))
+        excluded = {x.out_proj: "its parent uses its weight directly" for x in attention}
+        excluded |= dict.fromkeys(_adapters(model), "it is an adapter")
+        excluded |= dict.fromkeys(skipped, "skipped")
+
+        def own_reason(module: nn.Module) -> str:
+            return excluded.get(module) or _objection(module)
+
+        self.reasons: dict[str, str] = {}
+        self.chosen: dict[int, Owners] = {}  # by the identity of the weight
+        for name, module in self.modules.items():
+            if not kind_of(type(module)):
+                continue
+            key = id(module._parameters.get("weight"))
+            unfit = [
+                x for x, other in owners[key] if own_reason(other) or not _can_share(module, other)
+            ]
+            if reason := own_reason(module):
+                self.reasons[name] = reason
+            elif unfit:
+                self.reasons[name] = f"its weight is also that of {unfit[0] or 'the model'}"
+            elif key in overlapping:
+                self.reasons[name] = "its weight shares memory with another tensor"
+            else:
+                self.chosen[key] = owners[key]
+
+
+def _objection(module: nn.Module) -> str:
+    """Why a layer, or an embedding that shares its weight, cannot be swapped faithfully."""
+    own = getattr(module, "tilemul_original", type(module))
+    methods = stock_methods(own) | {x: getattr(nn.Module, x) for x in ("__call__", "_call_impl")}
+    if any(x in vars(module) or getattr(own, x) is not stock for x, stock in methods.items()):
+        return "it has its own forward"
+    weight = module._parameters.get("weight")
+    if weight is None or nn.utils.parametrize.is_parametrized(module):
+        return "its weight or bias is computed"
+    if type(weight) not in (nn.Parameter, PackedWeight):
+        return f"its weight is a {type(weight).__name__}"
+    if any(getattr(weight, x, True) for x in ("_backward_hooks", "_post_accumulate_grad_hooks")):
+        return "its weight has hooks"
+    return obstacle(weight) if private.CAN_WRAP else "this version of PyTorch cannot hold it packed"
+
+
+def _can_share(layer: nn.Module, other: nn.Module) -> bool:
+    if other._parameters.get("weight") is not layer.weight:
+        return False
+    if has_inputs_first(type(layer)) != has_inputs_first(type(other)):
+        return False
+    is_table = isinstance(other, nn.Embedding) and other.max_norm is None
+    return is_table or bool(kind_of(type(other)))
+
+
+def _adapters(model: nn.Module) -> Iterator[nn.Module]:
+    """What PEFT has added to a model, and whatever else it trains."""
+    for module in model.modules():
+        names = getattr(type(module), "adapter_layer_names", ())
+        for name, child in module.named_children():
+            if name in names or (name == "prompt_encoder" and hasattr(module, "peft_config")):
+                yield from child.modules()
+        if type(module).__module__.startswith("peft.") and hasattr(module, "peft_config"):
+            weights = ((x, x._parameters.get("weight")) for x in module.modules())
+            yield from (x for x, weight in weights if weight is not None and weight.requires_grad)
+
+
+def is_dense(x: Any) -> bool:
+    """Whether it is an ordinary tensor, with memory."""
+    is_plain = type(x) in (nn.Parameter, torch.Tensor) and x.layout == torch.strided
+    return is_plain and not x.is_nested and not x.is_meta and x.numel() > 0
+
+
+def _overlapping(tensors: Iterable[Any]) -> set[int]:
+    """The identities of those that share memory, and so must follow each other's writes."""
+    spans = set()
+    for x in filter(is_dense, tensors):
+        last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+        spans.add((x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize, id(x)))
+    found, furthest = set(), (0, 0)
+    for start, end, key in sorted(spans):
+        if start < furthest[0]:
+            found |= {key, furthest[1]}
+        furthest = max(furthest, (end, key))
+    return found

@@ -1,0 +1,185 @@
+"""A weight's values: packed, and also as floats while PyTorch has a use for their memory.
+
+Whatever could write to a weight is lent the floats: an operator, a view, a state dict, NumPy. They
+are then the truth. Before the packed values are next used, `settle` packs what has changed without
+rounding it, and frees the floats if nothing else holds them.
+"""
+
+import threading
+from typing import Any, NamedTuple
+
+import torch
+
+from ..ops.pack import PACK_FORMATS, pack, pack_filter
+from ..ops.packed import Packed
+from . import operators, private
+from .storage import describe, to_bytes
+
+FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
+
+
+def obstacle(tensor: Any) -> str:
+    """Why a weight cannot be packed, if it cannot."""
+    if tensor.device.type not in ("cpu", "cuda") or tensor.dtype not in FLOATS:
+        return f"its weight is {tensor.dtype} on {tensor.device}"
+    if tensor.layout != torch.strided or tensor.ndim not in (2, 3, 4):
+        return "its weight is no dense matrix or filter"
+    if not tensor.numel():
+        return "it is empty"
+    repeats = any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return "its weight is broadcast" if repeats else ""
+
+
+def packed_from(
+    tensor: Any, inputs_first: bool, format: str | None, group: int | None = None
+) -> Packed:
+    if tensor.ndim > 2:
+        return pack_filter(tensor, format, group=group)
+    return pack(tensor if inputs_first else tensor.T, format, group=group)
+
+
+def _same_bits(a: Any, b: Any) -> bool:
+    bits = getattr(torch, f"int{8 * a.itemsize}")
+    return bool(torch.equal(a.view(bits), b.view(bits)))
+
+
+class Form(NamedTuple):
+    """What a weight looks like to PyTorch."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any
+    device: Any
+    inputs_first: bool  # whether it is a matrix (K, N), as in Transformers' Conv1D
+
+    @classmethod
+    def of(cls, tensor: Any, inputs_first: bool) -> "Form":
+        facts = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
+        return cls(*facts, inputs_first and tensor.ndim == 2)
+
+    def filled(self, unpacked: Any) -> Any:
+        result = unpacked.new_empty_strided(
+            self.shape, self.strides, dtype=self.dtype, device=self.device
+        )
+        return result.copy_(unpacked.T if self.inputs_first else unpacked)
+
+
+class Values:
+    """Shared by a weight and its aliases."""
+
+    def __init__(self, form: Form, packed: Packed | None, floats: Any = None) -> None:
+        self.form, self.packed, self.floats = form, packed, floats
+        self.is_written = False  # by an operator, since `settle`
+        # Memory that PyTorch did not allocate may have users that it cannot count.
+        self._is_foreign = floats is not None and not floats.untyped_storage().resizable()
+        self._was_read = self._is_watched = False
+        self._copy: Any = None  # of the packed values, to compare with floats that stay lent
+        self._graph: tuple[Any, Any, str] = None, None, ""
+        self._lock = threading.RLock()
+
+    def _unpacked(self) -> Any:
+        assert self.packed is not None
+        return self.form.filled(operators.unpacked(self.packed))
+
+    def lend(self) -> Any:
+        """The floats, to read or write."""
+        with self._lock, private.unobserved():
+            if self.floats is None:
+                self.floats, self._is_watched = private.watched(self._unpacked()), True
+            return self.floats.detach()
+
+    def read(self) -> Any:
+        """One read leaves no floats behind. A second is likely a loop's, so it keeps them."""
+        with self._lock, private.unobserved():
+            if self.floats is not None or self._was_read:
+                return self.lend()
+            self._was_read = True
+            return self._unpacked()
+
+    def rows(self, indices: Any) -> Any:
+        with self._lock, private.unobserved():
+            if self.floats is not None or self.packed is None:
+                return torch.embedding(self.floats, indices)
+            rows = operators.unpacked(self.packed, indices)
+            return rows.to(self.form.device, self.form.dtype).contiguous()
+
+    @property
+    def is_shared(self) -> bool:
+        """With other processes."""
+        floats = self.floats
+        return floats is not None and floats.is_cpu and bool(floats.is_shared())
+
+    def settle(self) -> Packed | None:
+        """The packed values, up to date; or None if they cannot be packed."""
+        self._was_read = False
+        if self.floats is None:
+            return self.packed
+        with self._lock, private.unobserved():
+            if self.floats is None or obstacle(self.floats):
+                return self.packed
+            # This comes first, or a write just before the last holder lets go would be missed.
+            is_free = not (self._is_foreign or self.is_shared) and private.is_alone(self.floats)
+            if self._has_changed():
+                self._copy = None if is_free else self.floats.clone()
+                source = self.floats if is_free else self._copy
+                self.packed = packed_from(source, self.form.inputs_first, None)
+            if is_free:
+                self.floats = self._copy = None
+            self.is_written = False
+            return self.packed
+
+    def _has_changed(self) -> bool:
+        if self.packed is None:
+            return True
+        if self._is_watched and private.is_untouched(self.floats):
+            return False
+        if self._copy is None:
+            self._copy = self._unpacked()
+        return not _same_bits(self.floats, self._copy)
+
+    def round_like(self, before: Packed | None) -> None:
+        """Gives changed values the format that they had before, if tilemul can produce it."""
+        with self._lock, private.unobserved():
+            if before is None or before.format not in PACK_FORMATS or self.settle() is before:
+                return
+            floats, inputs_first = self.lend(), self.form.inputs_first
+            try:
+                self.packed = packed_from(floats, inputs_first, before.format, before.group)
+            except ValueError:  # they do not fit it, and stay exact
+                return
+            self._copy = self._unpacked()
+            floats.copy_(self._copy)
+
+    def in_graph(self) -> tuple[Any, str]:
+        """The bytes and description that a graph holds. Floats have no description."""
+        if (packed := self.settle()) is None:
+            return self.floats, ""
+        if self._graph[0] is not packed:
+            with private.unobserved():
+                self._graph = packed, to_bytes(packed), describe(packed)
+        return self._graph[1:]
+
+
+class TracedValues(NamedTuple):
+    """Stands for `Values` while PyTorch traces a graph, which can read them and no more."""
+
+    form: Form
+    data: Any
+    description: str
+
+    def in_graph(self) -> tuple[Any, str]:
+        return self.data, self.description
+
+    def read(self) -> Any:
+        if not self.description:
+            return self.data
+        values = operators.unpack(self.data, self.description, None, self.form.dtype)
+        return self.form.filled(values)
+
+    def lend(self) -> Any:
+        return private.read_only(self.read())
+
+    def rows(self, indices: Any) -> Any:
+        if not self.description:
+            return torch.embedding(self.data, indices)
+        return operators.unpack(self.data, self.description, indices, self.form.dtype)
