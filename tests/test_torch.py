@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
-from torch_models import LAYERS, NEAR, SIZES, Block, mlp, pair, products, seeded, tiny
+from torch_models import CAN_EXPORT, LAYERS, NEAR, SIZES, Block, mlp, pair, products, seeded, tiny
 
 import tilemul as tm
 from tilemul.files.checkpoints import Checkpoint
@@ -158,6 +158,8 @@ def test_compile_and_export(name):
     compiled = torch.compile(fast, backend="aot_eager", fullgraph=True)
     with torch.no_grad():
         assert_close(compiled(x), model(x), **NEAR)
+        if not CAN_EXPORT:
+            pytest.skip("this PyTorch cannot export a tensor subclass")
         program = torch.export.export(fast, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
     assert str(program.graph).count("tilemul.layer") == 2
     assert_close(program.module()(x[:1]), model(x[:1]), **NEAR)

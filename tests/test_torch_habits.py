@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 from torch_models import NEAR, SIZES, Block, mlp, pair, products, seeded, tiny, twins
 
 import tilemul as tm
@@ -90,6 +91,13 @@ def test_any_input(name, mode):
             for y in (got, expected):
                 sum(part.sum() for part in y.unbind()).backward()
             assert_close(fast.weight.grad, plain.weight.grad, atol=1e-3, rtol=1e-4)
+
+
+def test_operations_are_counted():
+    model = accelerate(nn.Linear(4, 5))
+    with FlopCounterMode(display=False) as counter:
+        model(torch.ones(3, 4))
+    assert counter.get_total_flops() == 2 * 3 * 4 * 5
 
 
 def test_a_bad_input_gets_pytorchs_error():

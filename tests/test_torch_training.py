@@ -1,6 +1,7 @@
 """An accelerated model trains as PyTorch's own does."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from torch_models import LAYERS, NEAR, SIZES, mlp, pair, products, seeded, tiny, twins
+from torch_models import CAN_EXPORT, LAYERS, NEAR, SIZES, mlp, pair, products, seeded, tiny, twins
 
 from tilemul.torch import accelerate, summary
 
@@ -134,7 +135,7 @@ def test_hooks_on_weights_and_autocast():
 
 
 @pytest.mark.parametrize("name", ["mlp", "block"])
-@pytest.mark.parametrize("how", ["compile", "export"])
+@pytest.mark.parametrize("how", ["compile", "export"][: 1 + CAN_EXPORT])
 def test_a_captured_model_trains(name, how):
     torch.compiler.reset()
     make, shape = LAYERS[name]
@@ -146,6 +147,19 @@ def test_a_captured_model_trains(name, how):
     for model in (captured, plain):
         train(model, OPTIMISERS["sgd"](model.parameters()), x)
     assert_close(gradients(fast), gradients(plain), **CLOSE)
+
+
+@pytest.mark.skipif(not CAN_EXPORT, reason="this PyTorch cannot export a tensor subclass")
+def test_a_decomposed_program_runs_and_says_that_it_cannot_train():
+    (fast, plain), x = pair(mlp()), torch.randn(3, 40, requires_grad=True)
+    program = torch.export.export(fast, (x,)).run_decompositions()
+    torch.export.save(program, file := io.BytesIO())
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    assert_close(loaded(x), plain(x), **NEAR)
+    with pytest.raises(RuntimeError, match="cannot train"):
+        program.module()(x).sum().backward()
+    loaded.requires_grad_(False)
+    assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (loaded, plain)), **NEAR)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

@@ -73,6 +73,10 @@ def test_a_write_is_kept_exactly(name, format, mode):
             layer(torch.ones(32))
             torch.manual_seed(1)
             WRITES[name](layer)
+    written = fast.weight.detach(), fast.state_dict()["weight"]
+    with mode():
+        assert_close(written, (plain.weight.data,) * 2, atol=0, rtol=0, equal_nan=True)
+        del written
         assert_same(copy.deepcopy(fast), plain)
         assert_same(fast, plain)
 

@@ -13,6 +13,9 @@ from tilemul.torch import accelerate
 NEAR = {"atol": 2e-5, "rtol": 1e-4}
 
 
+CAN_EXPORT = torch.__version__ >= "2.7"  # before, a parameter could be no tensor subclass
+
+
 def pair(model, **options):
     """An accelerated copy, and the model itself."""
     return accelerate(copy.deepcopy(model.eval()), **options), model

@@ -10,12 +10,16 @@ from .layers import format_of, kind_of
 from .survey import Survey
 
 
+def _was_skipped(module: Any) -> bool:
+    return "skipped_by_tilemul" in vars(module) and not format_of(module)
+
+
 class Summary(text.Shown):
     """Each module that has parameters is in `swapped`, with its format, or in `left`, with the
     reason. `covered` is the share of the parameters' values that are the swapped modules'."""
 
     def __init__(self, model: nn.Module) -> None:
-        survey = Survey(model, [x for x in model.modules() if "skipped_by_tilemul" in vars(x)])
+        survey = Survey(model, [x for x in model.modules() if _was_skipped(x)])
         self.swapped: dict[str, str] = {}
         self.left: dict[str, str] = {}
         held = set()

@@ -52,8 +52,10 @@ class Swapped(nn.Module):
         if not keep_vars:
             for name, weight in self._packed_weights().items():
                 floats = weight.view_as(weight).detach()  # plain, and with the weight's version
-                tied = (x for x in destination.values() if _is_alias(x, floats))
-                destination[prefix + name] = next(tied, floats)
+                tied = destination.get(weight.held.saved_as)
+                is_tied = type(tied) is torch.Tensor and tied.is_set_to(floats)
+                destination[prefix + name] = tied if is_tied else floats
+                weight.held.saved_as = prefix + name
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         before = [(x.held, x.held.settle()) for x in self._packed_weights().values()]
@@ -62,12 +64,12 @@ class Swapped(nn.Module):
             held.round_like(packed)
             held.settle()
 
-    def _apply(self, convert: Callable[[Any], Any], recurse: bool = True) -> Any:
+    def _apply(self, convert: Callable[[Any], Any], *arguments: Any, **options: Any) -> Any:
         """PyTorch would exchange the weight for another, which fails while a graph holds it."""
         weights = self._packed_weights()
         self._parameters.update(dict.fromkeys(weights))
         try:
-            super()._apply(convert, recurse)
+            super()._apply(convert, *arguments, **options)
             for name, weight in weights.items():
                 weights[name] = _converted(weight, convert)
         finally:
@@ -93,13 +95,7 @@ def format_of(module: Any) -> str | None:
     """That of the values that tilemul holds for a module, if it holds any."""
     weight = module._parameters.get("weight")
     packed = isinstance(module, Swapped) and type(weight) is PackedWeight and weight.held.settle()
-    return packed.format or packed.dtype if packed else None
-
-
-def _is_alias(x: Any, floats: Any) -> bool:
-    return (
-        type(x) is torch.Tensor and x.is_cpu and x.layout == torch.strided and x.is_set_to(floats)
-    )
+    return (packed.format or packed.dtype) if packed else None
 
 
 def _converted(weight: Any, convert: Callable[[Any], Any]) -> Any:
@@ -144,12 +140,17 @@ class _SwappedConv1D(SwappedLayer):
 
 
 def _can_take(module: Any, x: Any, weight: Any) -> bool:
+    """Whether tilemul would compute what the module's own `forward` does."""
     cls = type(module)
     for name, method in cls.tilemul_stock:
         if getattr(cls.tilemul_original, name) is not method:
             return False
+    if torch.compiler.is_compiling():
+        is_plain = type(x).__name__ in ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
+    else:  # a mode, such as the one that counts operations, knows only PyTorch's operators
+        is_plain = type(x) in (torch.Tensor, nn.Parameter) and not private.dispatch_modes()
     return bool(
-        (type(x) in (torch.Tensor, nn.Parameter) or _is_fake(x))
+        is_plain
         and x.dtype in FLOATS
         and x.layout == torch.strided
         and not x.is_nested
@@ -157,10 +158,6 @@ def _can_take(module: Any, x: Any, weight: Any) -> bool:
         and "_conv_forward" not in module.__dict__
         and not private.is_transformed()
     )
-
-
-def _is_fake(x: Any) -> bool:
-    return type(x).__name__ in ("FakeTensor", "FunctionalTensor")
 
 
 def _forward(module: Any, x: Any, weight: Any) -> Any:
@@ -211,7 +208,7 @@ def _is_channels_last(x: Any) -> bool:
 
 
 def _product(x: Any, weight: Any, bias: Any, layer: Layer, is_training: bool) -> Any:
-    if torch.compiler.is_compiling() or private.dispatch_modes():
+    if torch.compiler.is_compiling():
         return operators.traced(x, weight, bias, None, "", *layer)
     if private.is_tracing():  # TorchScript saves a tensor's memory
         return operators.traced(x, weight.pin(), bias, None, "", *layer)

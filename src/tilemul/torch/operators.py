@@ -210,4 +210,10 @@ def _remember_traced(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     remember(ctx, x, weight, layer)
 
 
-traced.register_autograd(gradients, setup_context=_remember_traced)
+def _traced_gradients(ctx: Any, grad: Any) -> tuple[Any, ...]:
+    if ctx.needs_input_grad[3]:
+        raise RuntimeError("a decomposed program holds its weights as bytes, and cannot train them")
+    return gradients(ctx, grad)
+
+
+traced.register_autograd(_traced_gradients, setup_context=_remember_traced)

@@ -110,7 +110,7 @@ class PackedWeight(torch.Tensor):
             self.hold(tensor.held)
         else:  # if these are the values that it had, it keeps their format
             packed = self.held.packed if form == self.held.form else None
-            self.hold(Values(form, packed, tensor.data))
+            self.hold(Values(form, packed, _ordinary(tensor.data)))
 
     def hold(self, held: Values) -> None:
         """Takes other values, and leaves the old ones to its aliases."""
@@ -150,13 +150,22 @@ class PackedWeight(torch.Tensor):
         return twin
 
     def __repr__(self) -> str:
-        return f"PackedWeight({tuple(self.shape)}, {self.dtype}, {self.device})"
+        return f"PackedWeight({tuple(self.shape) if self._is_traced() else self.held.read()})"
 
 
 @private.before_set_data
 def _(taker: Any, giver: Any) -> None:
     if type(giver) is PackedWeight and type(taker) is not PackedWeight:
         giver.pin()
+
+
+def _ordinary(floats: Any) -> Any:
+    """The same memory, as a tensor that can also be used outside inference mode."""
+    if not floats.is_inference():
+        return floats
+    with private.unobserved():
+        place = floats.untyped_storage(), floats.storage_offset(), floats.shape, floats.stride()
+        return torch.empty(0, dtype=floats.dtype, device=floats.device).set_(*place)
 
 
 def _without_floats(function: Any, first: Any = None, *rest: Any) -> Any:

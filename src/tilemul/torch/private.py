@@ -78,7 +78,7 @@ def forbid_address(tensor: Any) -> None:
 
 
 def before_set_data(hook: Callable[[Any, Any], None]) -> None:
-    """Calls `hook(a, b)` in `a.data = b`, if either is a subclass. PyTorch itself tells only `a`."""
+    """Calls `hook(a, b)` in `a.data = b`, if either is a subclass. PyTorch tells only `a`."""
 
     def check(a: Any, b: Any) -> Any:
         hook(a, b)

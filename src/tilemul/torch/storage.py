@@ -17,6 +17,7 @@ from ..cpu import host
 from ..ops import packed as packing
 from ..ops.packed import Packed
 
+_BYTE = torch.float8_e5m2  # an exported parameter that requires grad must have a float type
 _by_address: "weakref.WeakValueDictionary[int, Packed]" = weakref.WeakValueDictionary()
 
 
@@ -29,6 +30,7 @@ def to_bytes(packed: Packed) -> Any:
         facts = {"shape": (packed.nbytes,), "typestr": "|u1", "version": 2}
         lent = {"__cuda_array_interface__": {**facts, "data": (int(packed._storage), False)}}
         tensor = torch.as_tensor(SimpleNamespace(**lent, owner=packed), device=str(packed.device))
+    tensor = tensor.view(_BYTE)
     _by_address[tensor.data_ptr()] = tensor.packed = packed
     return tensor
 
@@ -59,13 +61,14 @@ def from_bytes(data: Any, description: str) -> Packed:
             "accelerate the model here, and export it again"
         )
     kind = packing.layout_for(device, held)
-    if (data.dtype, data.shape, data.is_contiguous()) != (torch.uint8, (kind.nbytes,), True):
+    if (data.dtype, data.shape, data.is_contiguous()) != (_BYTE, (kind.nbytes,), True):
         raise ValueError(
             f"these weights need {kind.nbytes} contiguous bytes, not {tuple(data.shape)}"
         )
     if not device.is_host:
         return packing.made(kind, data.data_ptr())
-    return packing.made(kind, data.numpy().reshape(kind.rows, -1))  # type: ignore[attr-defined]
+    array = data.detach().view(torch.uint8).numpy()
+    return packing.made(kind, array.reshape(kind.rows, -1))  # type: ignore[attr-defined]
 
 
 def _layout(device: DLDevice) -> str:

@@ -74,7 +74,6 @@ def _swap_all(survey: Survey, weights: Any, precision: str | None) -> None:
             if not isinstance(module, Swapped):
                 module.__class__ = swapped_class(module.__class__)
             module._parameters["weight"] = weight
-            vars(module).pop("skipped_by_tilemul", None)
             if precision:
                 module.tilemul_precision = precision
 
@@ -177,7 +176,7 @@ def _values_for(tensor: Any, value: Any) -> Any:
 
 
 def _replaced(old: Any, held: Values) -> Any:
-    """The parameter with packed values: the same object if possible, which an optimiser may hold."""
+    """The parameter with packed values. An optimiser may hold it, so it stays the same object."""
     if type(old) is PackedWeight and old.held is held:
         return old
     assert held.packed is not None

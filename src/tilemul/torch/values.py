@@ -70,6 +70,7 @@ class Values:
     def __init__(self, form: Form, packed: Packed | None, floats: Any = None) -> None:
         self.form, self.packed, self.floats = form, packed, floats
         self.is_written = False  # by an operator, since `settle`
+        self.saved_as = ""  # in the latest state dict, where a tied weight is one tensor
         # Memory that PyTorch did not allocate may have users that it cannot count.
         self._is_foreign = floats is not None and not floats.untyped_storage().resizable()
         self._was_read = self._is_watched = False
@@ -140,9 +141,11 @@ class Values:
     def round_like(self, before: Packed | None) -> None:
         """Gives changed values the format that they had before, if tilemul can produce it."""
         with self._lock, private.unobserved():
-            if before is None or before.format not in PACK_FORMATS or self.settle() is before:
+            if before is None or before.format not in PACK_FORMATS:
                 return
-            floats, inputs_first = self.lend(), self.form.inputs_first
+            if (floats := self.floats) is None or not self._has_changed():
+                return
+            inputs_first = self.form.inputs_first
             try:
                 self.packed = packed_from(floats, inputs_first, before.format, before.group)
             except ValueError:  # they do not fit it, and stay exact
