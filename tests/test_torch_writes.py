@@ -95,12 +95,15 @@ def test_an_alias_stays_one_and_costs_nothing_once_it_is_gone(name, format):
         fast.weight.neg_(), plain.weight.neg_()
         assert aliases[0].tolist() == aliases[1].tolist()
     del aliases, alias
+    if name == "given array":  # nothing tells when NumPy has let go of it
+        assert summary(fast).left == {"": "its weight was replaced or shared"}
+        accelerate(fast)
     assert products(fast, torch.ones(32)) == 1
-    assert fast.weight.held.floats is None or name == "given array"
+    assert fast.weight.held.floats is None
     assert_same(fast, plain)
 
 
-@pytest.mark.parametrize("name", ALIASES)
+@pytest.mark.parametrize("name", [name for name in ALIASES if "given" not in name])
 @torch.no_grad()
 def test_reading_changes_neither_format_nor_bits(name):
     layer, x = accelerate(nn.Linear(64, 8), "int4", "int8"), torch.randn(3, 64)
@@ -119,6 +122,7 @@ def test_data_is_put_aside_and_back_or_takes_another_form(format):
         fast.weight.data = torch.zeros(8, 32)
         assert not fast(torch.ones(32)).any()
         fast.weight.data = kept
+        assert summary(fast).swapped == {"": format or "float32"}
         assert_same(fast, plain)
     for new in (torch.randn(5, 7), torch.randn(5, 7).double(), torch.ones(7).expand(2, 7)):
         fast.weight.data = plain.weight.data = new
@@ -185,6 +189,25 @@ def test_every_way_of_saving_gets_the_values(format):
     assert_close(torch.load(io.BytesIO(file.getvalue())), plain.state_dict(), atol=0, rtol=0)
 
 
+@torch.no_grad()
+def test_a_state_dict_that_is_kept_after_saving_is_compared_once(monkeypatch):
+    (fast, plain), compared, equal = twins(nn.Linear(32, 8), "int8"), [], torch.equal
+    monkeypatch.setattr(torch, "equal", lambda *x: compared.append(1) or equal(*x))
+    states = [layer.state_dict() for layer in (fast, plain)]
+    for write in (lambda w: None, torch.neg_, lambda w: w.data.neg_(), lambda w: w.numpy().fill(2)):
+        torch.save(states[0], io.BytesIO()), compared.clear()
+        for state in states:
+            write(state["weight"])
+        for _ in range(3):
+            assert_close(fast(torch.ones(32)), plain(torch.ones(32)), **NEAR)
+        assert len(compared) <= 1
+    for export in (np.asarray, lambda w: torch.from_dlpack(w).numpy()):
+        kept = export(states[0]["weight"])
+        for value in (3, 4):
+            kept.fill(value)
+            assert_close(fast(torch.ones(32)), plain.bias + 32 * value, **NEAR)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @formats
 @torch.no_grad()
@@ -223,6 +246,10 @@ def test_a_compiled_model_follows_writes(format, backend):
         assert_close(compiled(x), plain(x), **NEAR)
         for model in (fast, plain):
             model.state_dict()["0.weight"].add_(0.01)
+    fast[0].weight.data = plain[0].weight.data
+    for _ in range(2):
+        assert_close(compiled(x), plain(x), **NEAR)
+        plain[0].weight.neg_()
 
 
 @pytest.mark.parametrize("name", ["in place", "item", "chunks", "data"])

@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from torch import nn
 
 from ..report import text
-from .layers import format_of, kind_of
+from .layers import Swapped, format_of, kind_of
 from .survey import Survey
 
 
@@ -28,7 +28,9 @@ class Summary(text.Shown):
                 self.swapped[name] = format
                 held |= {id(module._parameters.get(x)) for x in ("weight", "bias")}
             elif kind_of(type(module)):
-                self.left[name] = survey.reasons.get(name, "not accelerated")
+                was_swapped = isinstance(module, Swapped)
+                usual = "its weight was replaced or shared" if was_swapped else "not accelerated"
+                self.left[name] = survey.reasons.get(name, usual)
             elif any(x is not None for x in module._parameters.values()):
                 self.left[name] = f"tilemul has no {type(module).__name__}"
         sizes = {id(x): x.numel() for x in model.parameters() if not nn.parameter.is_lazy(x)}

@@ -1,6 +1,7 @@
 """Swapped modules. Each stays the same object, and gains a class that puts these first."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -51,11 +52,11 @@ class Swapped(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars:
             for name, weight in self._packed_weights().items():
-                floats = weight.view_as(weight).detach()  # plain, and with the weight's version
-                tied = destination.get(weight.held.saved_as)
-                is_tied = type(tied) is torch.Tensor and tied.is_set_to(floats)
-                destination[prefix + name] = tied if is_tied else floats
-                weight.held.saved_as = prefix + name
+                saved, key = weight.held.saved(), weight.held.saved_as
+                if saved is None or destination.get(key) is not saved:  # unless it is tied
+                    saved = weight.view_as(weight).detach()  # plain, with the weight's version
+                    weight.held.saved, weight.held.saved_as = weakref.ref(saved), prefix + name
+                destination[prefix + name] = saved
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         before = [(x.held, x.held.settle()) for x in self._packed_weights().values()]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import pickles
 from ..ops.packed import Packed
@@ -12,6 +13,7 @@ from . import operators, private
 from .values import Form, TracedValues, Values
 
 _aten = torch.ops.aten
+_lenders = WeakTensorKeyDictionary()  # so that `.data` that is put back brings its format along
 
 
 def _on_floats(name: str) -> Any:
@@ -99,15 +101,19 @@ class PackedWeight(torch.Tensor):
 
     @property
     def data(self) -> Any:
-        return self.held.lend()
+        floats = self.held.lend()
+        if not self._is_traced():
+            _lenders[floats] = self.held
+        return floats
 
     @data.setter
     def data(self, tensor: Any) -> None:
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
             raise TypeError("a packed weight's data must be a dense tensor")
         form = Form.of(tensor, self.inputs_first)
-        if type(tensor) is PackedWeight and tensor.held.form == form:
-            self.hold(tensor.held)
+        lender = tensor.held if type(tensor) is PackedWeight else _lenders.get(tensor)
+        if lender and lender.form == form and tensor.data.is_set_to(lender.lend()):
+            self.hold(lender)
         else:  # if these are the values that it had, it keeps their format
             packed = self.held.packed if form == self.held.form else None
             self.hold(Values(form, packed, _ordinary(tensor.data)))
@@ -135,7 +141,7 @@ class PackedWeight(torch.Tensor):
         held = self.held
         if not isinstance(self, nn.Parameter):
             return held.read().__reduce_ex__(protocol)
-        values = (not held.is_shared and held.settle()) or held.lend()
+        values = held.settle() or held.lend()
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         facts = self.inputs_first, like, self.stride(), self.requires_grad, attributes_of(self)
         return pickles.weight, (values, *facts)

@@ -54,21 +54,28 @@ def unobserved() -> Iterator[None]:
 
 
 def watched(tensor: Any) -> Any:
-    """The tensor, marked copy-on-write: it `is_untouched` until something could write to it."""
-    return _lazy_clone(tensor)
+    """Marks it copy-on-write, so that it `is_untouched` until something could write to it."""
+    _lazy_clone(tensor)
+    return tensor
 
 
-def _users(tensor: Any) -> tuple[int, int]:
+def _users(tensor: Any, *others: Any) -> list[int]:
     storage = tensor.untyped_storage()
-    return _use_count(storage._cdata), sys.getrefcount(storage)
+    return [_use_count(storage._cdata), sys.getrefcount(storage), *(x._use_count() for x in others)]
 
 
-def is_alone(tensor: Any) -> bool:
-    """Whether no other tensor, array or storage object of this process has the same memory."""
+def is_alone(tensor: Any, *others: Any) -> bool:
+    """Whether no tensor, array or storage object of this process but these has their memory."""
+    probe = torch.empty(1, device="cpu")
     try:
-        return _users(tensor) == _users(torch.empty(1, device="cpu"))
+        return _users(tensor, *others) == _users(probe, *(probe.detach() for _ in others))
     except (TypeError, AttributeError):
         return False
+
+
+def version(tensor: Any) -> Any:
+    """Differs after an operator has written to the tensor."""
+    return getattr(tensor, "_version", object())
 
 
 def forbid_address(tensor: Any) -> None:

@@ -153,7 +153,7 @@ def _packed(owners: Owners, formats: dict[str, Any], value: Any) -> Values:
 
     if value is None and type(weight) is PackedWeight and weight.held.form == form:
         earlier = weight.held.settle()
-        if format in (None, earlier.format):
+        if earlier and format in (None, earlier.format):
             return weight.held  # type: ignore[no-any-return]
     if type(value) is not Packed:
         try:

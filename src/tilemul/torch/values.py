@@ -2,10 +2,12 @@
 
 Whatever could write to a weight is lent the floats: an operator, a view, a state dict, NumPy. They
 are then the truth. Before the packed values are next used, `settle` packs what has changed without
-rounding it, and frees the floats if nothing else holds them.
+rounding it, and frees the floats if nothing else holds them. Floats that belong to someone else
+would have to be compared on every call, so the layer runs on them as PyTorch's own.
 """
 
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -70,10 +72,13 @@ class Values:
     def __init__(self, form: Form, packed: Packed | None, floats: Any = None) -> None:
         self.form, self.packed, self.floats = form, packed, floats
         self.is_written = False  # by an operator, since `settle`
-        self.saved_as = ""  # in the latest state dict, where a tied weight is one tensor
+        self.saved: Callable[[], Any] = lambda: None  # the latest state dict's tensor, held weakly
+        self.saved_as = ""
+        self._version: Any = None  # that tensor's, when the floats were last marked as untouched
         # Memory that PyTorch did not allocate may have users that it cannot count.
         self._is_foreign = floats is not None and not floats.untyped_storage().resizable()
-        self._was_read = self._is_watched = False
+        self._is_own = False  # whether `lend` allocated the floats
+        self._was_read = False
         self._copy: Any = None  # of the packed values, to compare with floats that stay lent
         self._graph: tuple[Any, Any, str] = None, None, ""
         self._lock = threading.RLock()
@@ -86,7 +91,7 @@ class Values:
         """The floats, to read or write."""
         with self._lock, private.unobserved():
             if self.floats is None:
-                self.floats, self._is_watched = private.watched(self._unpacked()), True
+                self.floats, self._is_own = private.watched(self._unpacked()), True
             return self.floats.detach()
 
     def read(self) -> Any:
@@ -108,32 +113,55 @@ class Values:
     def is_shared(self) -> bool:
         """With other processes."""
         floats = self.floats
-        return floats is not None and floats.is_cpu and bool(floats.is_shared())
+        if floats is None or not floats.is_cpu or self._is_untouched():  # asking may touch them
+            return False
+        return bool(floats.is_shared())
 
     def settle(self) -> Packed | None:
-        """The packed values, up to date; or None if they cannot be packed."""
+        """The packed values, up to date; or None if only the floats can be used."""
         self._was_read = False
         if self.floats is None:
             return self.packed
         with self._lock, private.unobserved():
-            if self.floats is None or obstacle(self.floats):
+            if self.floats is None:
                 return self.packed
+            if obstacle(self.floats) or self._is_foreign or self.is_shared:
+                return None
             # This comes first, or a write just before the last holder lets go would be missed.
-            is_free = not (self._is_foreign or self.is_shared) and private.is_alone(self.floats)
-            if self._has_changed():
-                self._copy = None if is_free else self.floats.clone()
-                source = self.floats if is_free else self._copy
-                self.packed = packed_from(source, self.form.inputs_first, None)
+            is_free = private.is_alone(self.floats)
+            if not (is_free or self._is_own):
+                return None
+            if not self._is_untouched():
+                is_watched = self._watch_again()
+                if self._has_changed():
+                    self._copy = self.floats if is_free else self.floats.clone()
+                    self.packed = packed_from(self._copy, self.form.inputs_first, None)
+                if is_watched:
+                    self._copy = None
             if is_free:
-                self.floats = self._copy = None
+                self.floats = self._copy = self._version = None
             self.is_written = False
             return self.packed
+
+    def _is_untouched(self) -> bool:
+        """True only if nothing can have written to the floats, which saves comparing them."""
+        if not (self._is_own and private.is_untouched(self.floats)):
+            return False
+        # Another thread may have been in the middle of a write when they were marked again.
+        return self._version is None or self._version == private.version(self.saved())
+
+    def _watch_again(self) -> bool:
+        """Saving a state dict touches it. If no more than that is held, no pointer has escaped."""
+        saved = self.saved()
+        if saved is None or not private.is_alone(self.floats, saved):
+            return False
+        self._version = private.version(saved)
+        private.watched(self.floats)
+        return bool(private.is_untouched(self.floats))
 
     def _has_changed(self) -> bool:
         if self.packed is None:
             return True
-        if self._is_watched and private.is_untouched(self.floats):
-            return False
         if self._copy is None:
             self._copy = self._unpacked()
         return not _same_bits(self.floats, self._copy)
