@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import ctypes
+import gc
 import io
 import multiprocessing
 import sys
@@ -196,6 +197,7 @@ def test_a_state_dict_that_is_kept_after_saving_is_compared_once(monkeypatch):
     states = [layer.state_dict() for layer in (fast, plain)]
     for write in (lambda w: None, torch.neg_, lambda w: w.data.neg_(), lambda w: w.numpy().fill(2)):
         torch.save(states[0], io.BytesIO()), compared.clear()
+        gc.collect()  # PyTorch 2.6's pickler holds the storage in a cycle
         for state in states:
             write(state["weight"])
         for _ in range(3):

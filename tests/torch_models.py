@@ -1,4 +1,4 @@
-"""Small models for the tests of `tilemul.torch`."""
+"""Small models for the tests of `tilemul.torch`. A pickle in data/ names `torch_models.Block`."""
 
 import copy
 

@@ -15,7 +15,7 @@ from ..ops.geometry import convolution
 from ..ops.matmul import MATMUL
 from ..ops.packed import Packed
 from ..ops.request import Operation
-from .storage import from_bytes, weights_of
+from .storage import BYTE, from_bytes, weights_of
 
 _forward_ad = torch.autograd.forward_ad
 
@@ -129,8 +129,8 @@ def traced(
 ) -> Tensor:
     """Autograd sees `weight`. Beneath autograd, a packed one gives its bytes as `data` instead."""
     layer = _layer(precision, stride, padding, dilation, groups, inputs_first, channels_last)
-    if data is None:
-        return apply_floats(x, weight, bias, layer)
+    if data is None or data.dtype != BYTE:  # PyTorch 2.6 keeps a graph when bytes become floats
+        return apply_floats(x, weight if data is None else data, bias, layer)
     return apply(x, from_bytes(data, description), bias, layer)
 
 

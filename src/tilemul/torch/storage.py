@@ -17,7 +17,7 @@ from ..cpu import host
 from ..ops import packed as packing
 from ..ops.packed import Packed
 
-_BYTE = torch.float8_e5m2  # an exported parameter that requires grad must have a float type
+BYTE = torch.float8_e5m2  # an exported parameter that requires grad must have a float type
 _by_address: "weakref.WeakValueDictionary[int, Packed]" = weakref.WeakValueDictionary()
 
 
@@ -30,7 +30,7 @@ def to_bytes(packed: Packed) -> Any:
         facts = {"shape": (packed.nbytes,), "typestr": "|u1", "version": 2}
         lent = {"__cuda_array_interface__": {**facts, "data": (int(packed._storage), False)}}
         tensor = torch.as_tensor(SimpleNamespace(**lent, owner=packed), device=str(packed.device))
-    tensor = tensor.view(_BYTE)
+    tensor = tensor.view(BYTE)
     _by_address[tensor.data_ptr()] = tensor.packed = packed
     return tensor
 
@@ -61,7 +61,7 @@ def from_bytes(data: Any, description: str) -> Packed:
             "accelerate the model here, and export it again"
         )
     kind = packing.layout_for(device, held)
-    if (data.dtype, data.shape, data.is_contiguous()) != (_BYTE, (kind.nbytes,), True):
+    if (data.dtype, data.shape, data.is_contiguous()) != (BYTE, (kind.nbytes,), True):
         raise ValueError(
             f"these weights need {kind.nbytes} contiguous bytes, not {tuple(data.shape)}"
         )
