@@ -59,7 +59,7 @@ def test_jax_in_and_out(dtype):
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
 def test_float8_of_each_library(dtype):
     a = random((9, 9), dtype)
-    for given in (to_torch(a), jnp.asarray(a), Producer(to_torch(a))):
+    for given in (to_torch(a), jnp.asarray(a), Producer(jnp.asarray(a))):
         assert_product(tm.matmul(given, given), a, a)
     assert tm.matmul(to_torch(a), a, out_dtype=dtype).dtype == getattr(torch, dtype)
 
@@ -220,6 +220,7 @@ def test_any_dlpack_producer(options):
     assert_product(result, a, b)
 
 
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="unversioned DLPack")
 def test_dlpack_is_written_only_where_it_says_that_it_may_be():
     a, out = np.ones((2, 2)), np.zeros((2, 2))
     for refused in (Producer(out, versioned=False), Producer(np.broadcast_to(out, (2, 2)))):

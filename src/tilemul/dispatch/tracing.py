@@ -84,7 +84,8 @@ def record(
     if offset is not None:
         tape.read(offset, "out_zero_point")
     expression = Expression(tuple(tape.steps), epilogue is not None, 0, offset is not None)
-    return Recording(expression, tuple(tape.names), *zip(*tape.inputs, strict=True))
+    inputs = zip(*tape.inputs, strict=True) if tape.inputs else ()  # Dynamo 2.6 hangs on zip()
+    return Recording(expression, tuple(tape.names), *inputs)
 
 
 class Tape:

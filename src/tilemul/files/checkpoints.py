@@ -41,9 +41,7 @@ class Recipe(NamedTuple):
     format: str
     group: int | None = None
     skip: Sequence[str] = ()  # patterns of names to keep as they are
-    include: Sequence[
-        str
-    ] = ()  # and of names to pack, though no layer is known to multiply by them
+    include: Sequence[str] = ()  # and of names to pack, though no layer is known to use them
 
 
 def quantise(

@@ -17,6 +17,7 @@ from ..cpu import host
 from ..weights import packed as packing
 from ..weights.packed import Packed
 
+BYTE = torch.float8_e5m2  # an exported parameter that requires grad must have a float type
 _by_address: "weakref.WeakValueDictionary[int, Packed]" = weakref.WeakValueDictionary()
 
 
@@ -29,6 +30,7 @@ def to_bytes(packed: Packed) -> Any:
         facts = {"shape": (packed.nbytes,), "typestr": "|u1", "version": 2}
         lent = {"__cuda_array_interface__": {**facts, "data": (int(packed._storage), False)}}
         tensor = torch.as_tensor(SimpleNamespace(**lent, owner=packed), device=str(packed.device))
+    tensor = tensor.view(BYTE)
     _by_address[tensor.data_ptr()] = tensor.packed = packed
     return tensor
 
@@ -42,15 +44,15 @@ def describe(packed: Packed) -> str:
 
 @lru_cache(4096)
 def weights_of(description: str) -> Weights:
-    _, k, n, dtype, formatted, scheme, group, shape, narrow = json.loads(description)
+    _, k, n, dtype, formatted, scheme, group, shape, reduced = json.loads(description)
     scheme = scheme and Scheme(FORMATS[scheme[0]], tuple((x, DTYPES[y]) for x, y in scheme[1]))
-    return Weights(k, n, DTYPES[dtype], formatted, scheme, group, tuple(shape), narrow)
+    return Weights(k, n, DTYPES[dtype], formatted, scheme, group, tuple(shape), reduced)
 
 
 def from_bytes(data: Any, description: str) -> Packed:
     """The bytes may come from an exported program, so they are checked against this machine."""
     held, known = weights_of(description), _by_address.get(data.data_ptr())
-    if known and known._weights == held:
+    if known and known.shape == held.shape:  # a graph may be older than the weight's format
         return known
     device = DLDevice.named(data.device)
     if (written := json.loads(description)[0]) != _layout(device):
@@ -59,13 +61,14 @@ def from_bytes(data: Any, description: str) -> Packed:
             "accelerate the model here, and export it again"
         )
     kind = packing.layout_for(device, held)
-    if (data.dtype, data.shape, data.is_contiguous()) != (torch.uint8, (kind.nbytes,), True):
+    if (data.dtype, data.shape, data.is_contiguous()) != (BYTE, (kind.nbytes,), True):
         raise ValueError(
             f"these weights need {kind.nbytes} contiguous bytes, not {tuple(data.shape)}"
         )
     if not device.is_host:
         return packing.made(kind, data.data_ptr())
-    return packing.made(kind, data.numpy().reshape(kind.rows, -1))  # type: ignore[attr-defined]
+    array = data.detach().view(torch.uint8).numpy()
+    return packing.made(kind, array.reshape(kind.rows, -1))  # type: ignore[attr-defined]
 
 
 def _layout(device: DLDevice) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from .. import pickles
 from ..core import formats
 from ..core.counting import ceil_div
 from ..core.dldevice import CPU, DLDevice
@@ -130,7 +131,7 @@ class Packed:
         return self._derived[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_portable, to_portable(self)
+        return pickles.packed, to_portable(self)
 
     def __deepcopy__(self, _: object = None) -> "Packed":
         return self
@@ -247,7 +248,7 @@ def to_portable(packed: Packed) -> tuple[dict[str, Any], Parts]:
 
 
 def from_portable(description: dict[str, Any], arrays: Parts) -> Packed:
-    """Trusts nothing. Pickles name this function, so its name and arguments are a stored format."""
+    """Trusts nothing."""
     matrix = _matrix_from(description, arrays)
     if "filter" not in description:
         return matrix
