@@ -7,11 +7,14 @@ of the instructions, and run on a Python thread for each of CUDA's.
 
 import contextlib
 import ctypes
+import itertools
+import os
 import re
 import sys
 import threading
 import types
 import weakref
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -21,7 +24,8 @@ import triton.language as tl
 from cuda.bindings import driver as bindings
 from triton.runtime import interpreter
 
-from tilemul.cuda import compiler, discovery, driver, launching
+from tilemul.cuda import compiler, discovery, driver, launching, lookup
+from tilemul.cuda.memory import heap
 from tilemul.jit import compiler as llvm
 from tilemul.ops import proof
 from tilemul.ops.call import forget_plans
@@ -84,24 +88,48 @@ def put(array, index=0):
 
 
 class Driver:
-    CUdevice_attribute = bindings.CUdevice_attribute
-    CUevent_flags, CUfunction_attribute = bindings.CUevent_flags, bindings.CUfunction_attribute
+    """Work runs at once, but counts as in flight until it is waited for. What a real driver would
+    refuse or get wrong goes in `faults`, since a finaliser swallows exceptions."""
 
     def __init__(self, card, multiprocessors):
         self.card, self.multiprocessors, self.capturing = card, multiprocessors, None
         self.contexts, self.memory, self.kernels, self.log, self.stream = [], {}, [], [], 0
+        self.version, self.has_pools, self.handles = 13_000, True, itertools.count(1000)
+        self.mode, self.faults = bindings.CUstreamCaptureMode(0), []
+        self.in_flight = {}  # each launch's parameters, by its number
+        self.follows = defaultdict(set)  # the launches that a stream or an event comes after
 
     def __getattr__(self, name):
-        assert hasattr(bindings, name), f"the bindings have no {name}"
+        found = getattr(bindings, name)
+        if name.startswith("CU"):
+            return found
 
         def function(*arguments):
-            needs_context = not name.startswith(("cuInit", "cuDevice", "cuCtxPush"))
-            assert self.contexts or not needs_context, f"{name} outside a context"
+            needs_context = not name.startswith(("cuInit", "cuDevice", "cuDriver", "cuCtxPush"))
+            self.check(self.contexts or not needs_context, f"{name} outside a context")
+            if self.capturing is not None:
+                is_unsafe = name.startswith(("cuMemAlloc", "cuMemFree", "cuStreamSynchronize"))
+                is_relaxed = self.mode.name.endswith("RELAXED")
+                spoils = name == "cuCtxSynchronize" or (is_unsafe and not is_relaxed)
+                self.check(not spoils, f"{name} during a capture")
             self.log.append((name, *arguments))
             result = vars(Driver).get(name[2:], lambda *_: None)(self, *arguments)
+            if type(result) is bindings.CUresult:
+                return (result,)
             return (bindings.CUresult.CUDA_SUCCESS, *([] if result is None else [result]))
 
         return function
+
+    def check(self, holds, fault):
+        if not holds:
+            self.faults.append(fault)
+
+    def DriverGetVersion(self):
+        return self.version
+
+    def ThreadExchangeStreamCaptureMode(self, mode):
+        before, self.mode = self.mode, mode
+        return before
 
     def DeviceGetAttribute(self, attribute, _):
         major, minor = self.card.capability
@@ -110,6 +138,7 @@ class Driver:
             **{"MULTIPROCESSOR_COUNT": self.multiprocessors, "CLOCK_RATE": 1_500_000},
             **{"MEMORY_CLOCK_RATE": 1_250_000, "GLOBAL_MEMORY_BUS_WIDTH": 4096},
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self.card.shared_memory,
+            "MEMORY_POOLS_SUPPORTED": self.has_pools,
         }[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def StreamIsCapturing(self, stream):
@@ -126,7 +155,26 @@ class Driver:
     def DeviceGet(self, handle, *_):
         return handle
 
-    DevicePrimaryCtxRetain = ModuleLoadData = ModuleGetFunction = EventCreate = DeviceGet
+    DevicePrimaryCtxRetain = ModuleLoadData = ModuleGetFunction = DeviceGet
+
+    def EventCreate(self, _):
+        return next(self.handles)
+
+    StreamCreate = EventCreate
+
+    def EventRecord(self, event, stream):
+        self.follows[event] = None if stream == self.capturing else set(self.follows[stream or 1])
+
+    def StreamWaitEvent(self, stream, event, _):
+        self.check(self.follows[event] is not None, f"stream {stream} joins a capture")
+        self.follows[stream or 1] |= self.follows[event] or set()
+
+    def StreamSynchronize(self, stream):
+        for launch in self.follows.pop(stream or 1, ()):
+            self.in_flight.pop(launch, None)
+
+    def CtxSynchronize(self):
+        self.in_flight.clear()
 
     def CtxPushCurrent(self, context):
         self.contexts.append(context)
@@ -134,13 +182,18 @@ class Driver:
     def CtxPopCurrent(self):
         self.contexts.pop()
 
-    def MemAlloc(self, size):
+    def MemAlloc(self, size, _stream=None):
         block = allocated(size)
         self.memory[block.ctypes.data] = block
         return block.ctypes.data
 
-    def MemFree(self, address):
-        self.memory.pop(address, None)
+    def MemFree(self, address, stream=None):
+        end = address + self.memory.pop(address).nbytes
+        for launch in self.in_flight.keys() - self.follows[stream]:
+            is_read = any(address <= value < end for value in self.in_flight[launch])
+            self.check(not is_read, "memory is freed while a kernel may read it")
+
+    MemAllocAsync, MemFreeAsync = MemAlloc, MemFree
 
     def MemcpyHtoD(self, target, source, size):
         ctypes.memmove(target, source, size)
@@ -150,12 +203,14 @@ class Driver:
     def MemsetD32Async(self, address, value, count, _):
         ctypes.memset(address, value, 4 * count)
 
-    def compiled(self, kernel, *_):
+    def compiled(self, kernel, *card):
+        if os.environ.get("COMPILE_EMULATED_KERNELS"):  # which takes too long for every run
+            compiler.compiled(kernel, *card)
         self.kernels.append(kernel)
         scratch, hidden = 256 * ("descriptor" in kernel.source), 2 * (kernel.family == "triton")
-        return compiler.Compiled("", b"%d" % (len(self.kernels) - 1), 0, scratch, hidden)
+        return compiler.Compiled("", b"%d" % (len(self.kernels) - 1), (12, 8), 0, scratch, hidden)
 
-    def LaunchKernel(self, function, grid, _y, _z, threads, _ty, _tz, _shared, _stream, table, _):
+    def LaunchKernel(self, function, grid, _y, _z, threads, _ty, _tz, _shared, stream, table, _):
         kernel = self.kernels[int(function)]
         places = (ctypes.c_size_t * len(kernel.parameters)).from_address(table)
         values = [
@@ -165,6 +220,9 @@ class Driver:
         assert not any(
             x.divisible and v % 16 for x, v in zip(kernel.parameters, values, strict=True)
         )
+        launch = next(self.handles)
+        self.in_flight[launch] = values
+        self.follows[stream or 1].add(launch)  # 0 and 1 both name the default stream
         (interpret if kernel.family == "triton" else run_wmma)(kernel, values, grid, threads)
 
 
@@ -213,6 +271,11 @@ def mend_interpreter(patch):
     def called(self, *arguments, **options):
         return interpreter.InterpretedFunction(self.fn).rewrite()(*arguments, **options)
 
+    def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+        original(tensor, scope)  # Triton 3.6 calls int() on an array, which NumPy 2.4 refuses
+        scope.set_attr(tensor, "__index__", lambda x: x.handle.data.item())
+
+    patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     patch.setattr(builder, "cast_impl", cast)
     patch.setattr(builder, "create_fp_to_fp", cast)
     patch.setattr(builder, "create_dot", dot)
@@ -352,7 +415,7 @@ def emulating(patch, card, multiprocessors=2):
     mend_interpreter(patch)
 
     def forget():
-        for cached in (discovery.gpu, driver.context, driver.function):
+        for cached in (discovery.gpu, driver.context, driver.function, heap, lookup.loaded):
             cached.cache_clear()
         proof._proved.clear()
         forget_plans()
@@ -360,3 +423,4 @@ def emulating(patch, card, multiprocessors=2):
     forget()
     yield fake
     forget()
+    assert not fake.faults

@@ -1,5 +1,6 @@
 """The contract on CUDA: on emulated cards, and on a real one where there is one."""
 
+import os
 import pickle
 
 import numpy as np
@@ -15,7 +16,7 @@ import tilemul as tm
 
 emulator = pytest.importorskip("emulator", reason="needs the cuda extra, which is for Linux")
 
-from tilemul.cuda import schedule  # noqa: E402
+from tilemul.cuda import launching, schedule  # noqa: E402
 from tilemul.ops import proof  # noqa: E402
 from tilemul.ops.call import forget_plans  # noqa: E402
 
@@ -35,6 +36,17 @@ def to_torch(x):
 def from_torch(x):
     name = str(x.dtype).removeprefix("torch.")
     return x.view(getattr(torch, f"int{8 * x.itemsize}")).cpu().numpy().view(name)
+
+
+@pytest.fixture(autouse=True)
+def _a_fault_fails_one_test():
+    """CUDA's faults last as long as the process, so a worker ends, and pytest-xdist replaces it."""
+    yield
+    if torch.cuda.is_initialized() and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
 
 
 @pytest.fixture(params=["H100", *on_hardware])
@@ -67,6 +79,9 @@ def caller(put, get, driver):
 
 def cards(*names):
     return pytest.mark.parametrize("gpu", [*names, *on_hardware], indirect=True)
+
+
+emulated = pytest.mark.parametrize("gpu", ["H100"], indirect=True)
 
 
 def assert_near(actual, expected, size, error=1e-5):
@@ -261,8 +276,62 @@ def test_every_scheme_that_a_file_can_hold(gpu, precision):
         if type(weights) is tm.Packed and weights.format:
             a = random((3, weights.shape[0]), "float16")
             assert (weights.to("cuda").unpack() == weights.unpack()).all(), name
+            if not precision:
+                assert (weights.to("cuda").unpack([1, 0]) == weights.unpack([1, 0])).all(), name
             result = gpu(tm.matmul, a, weights, precision=precision, out_dtype="float32")
             assert_product(result, a, weights.unpack(), 0.01 if precision else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "format", "group"),
+    [
+        *((dtype, None, None) for dtype in ("int8", "float64", "complex128")),
+        ("float32", "bfloat16", None),
+        ("float32", "int8", None),
+        ("float32", "int4", 24),
+        ("float32", "mxfp4", 64),
+        ("float32", "float8_e4m3fn", 16),
+    ],
+)
+def test_chosen_columns(gpu, dtype, format, group):
+    weights = tm.pack(random((203, 37), dtype), format, group=group)
+    there, indices = weights.to("cuda"), np.array([36, -1, *range(17), 5, -37])
+    for columns in (indices, 7, [], slice(30, None, 3), np.arange(37) % 5 == 0):
+        np.testing.assert_array_equal(there.unpack(columns), weights.unpack(columns), strict=True)
+    rows = gpu.get(there._look_up(gpu.put(indices)))
+    np.testing.assert_array_equal(rows.astype(weights.dtype), weights.unpack(indices).T)
+    assert not gpu.get(there._look_up(gpu.put(np.array([37, -38, 2**40])))).any()
+    with pytest.raises(ValueError, match="columns: index 37"):
+        there.unpack([37])
+
+
+def test_a_filters_columns_and_those_of_no_rows(gpu):
+    for weights in (tm.pack_filter(random((5, 4, 3, 2)), "int8"), tm.pack(np.ones((0, 5), "f"))):
+        found = weights.to("cuda").unpack([4, 1])
+        np.testing.assert_array_equal(found, weights.unpack([4, 1]), strict=True)
+
+
+@emulated
+def test_only_the_chosen_columns_move(gpu):
+    weights, driver = tm.pack(random((64, 3000)), "int4").to("cuda"), gpu.driver
+    indices = gpu.put(np.array([2999, 4]))
+    weights.unpack([0])
+    driver.log = []
+    weights.unpack([2999, 4])
+    assert [call[3] for call in driver.log if "Memcpy" in call[0]] == [2 * 8, 2 * 64 * 4]
+    driver.log, driver.stream, driver.capturing = [], 77, 77
+    weights._look_up(indices)
+    assert not [call for call in driver.log if "Mem" in call[0] or "Synchronize" in call[0]]
+    for wrong in (np.array([1]), gpu.put(np.array([1], "i4")), gpu.put(np.arange(4)[::2])):
+        with pytest.raises(ValueError, match="contiguous int64 on cuda:0"):
+            weights._look_up(wrong)
+
+
+@emulated
+def test_a_wrong_lookup_is_refused(gpu, monkeypatch):
+    monkeypatch.setattr(emulator, "interpret", lambda *_: None)
+    with pytest.raises(RuntimeError, match="wrong results in its first check"):
+        tm.pack(random((8, 8)), "int4").to("cuda").unpack([0])
 
 
 def test_stores_and_overlap(gpu):
@@ -388,7 +457,7 @@ def test_same_padding_puts_the_extra_cell_at_the_end(gpu):
     assert (gpu(tm.conv2d, x, w, padding="same", dilation=(3, 1)) == expected).all()
 
 
-@pytest.mark.parametrize("gpu", ["H100"], indirect=True)
+@emulated
 def test_a_broadcast_out_is_refused_untouched(gpu):
     a, out = np.ones((2, 2), "f"), gpu.put(np.broadcast_to(np.zeros(2, "f"), (2, 2)))
     with pytest.raises(ValueError, match="written twice"):
@@ -450,7 +519,7 @@ def test_any_epilogue_and_any_pitch_is_checked_without_a_false_alarm(gpu):
         assert (gpu(function, *operands, **options) == function(*operands, **options)).all()
 
 
-@pytest.mark.parametrize("gpu", ["H100"], indirect=True)
+@emulated
 def test_a_captured_calls_workspace_outlives_it(gpu):
     a, out = gpu.put(np.ones((1, 4096), "e")), gpu.put(np.zeros((1, 1), "e"))
     tm.matmul(a, a.T, out=out)
@@ -459,7 +528,7 @@ def test_a_captured_calls_workspace_outlives_it(gpu):
     assert len(emulator.allocations) == before + 1
 
 
-@pytest.mark.parametrize("gpu", ["H100"], indirect=True)
+@emulated
 def test_a_wrong_kernel_is_refused_when_it_is_checked(gpu, monkeypatch):
     interpret = emulator.interpret
 
@@ -478,7 +547,7 @@ def test_a_wrong_kernel_is_refused_when_it_is_checked(gpu, monkeypatch):
     assert not gpu.get(out).any()
 
 
-@pytest.mark.parametrize("gpu", ["H100"], indirect=True)
+@emulated
 def test_devices_streams_and_a_warm_call(gpu):
     (_, first, second), driver = tm.devices(), gpu.driver
     assert (first.device, first.generation, first.utilization) == (
@@ -504,8 +573,88 @@ def test_devices_streams_and_a_warm_call(gpu):
     assert "triton" in calls[0].kernel == tm.explain(a, a, out=out).kernel
 
 
+@emulated
+@pytest.mark.parametrize("capturing", [None, 78])
+@pytest.mark.parametrize("use", ["matmul", "topk", "conv1d", "lookup"])
+def test_freeing_follows_the_work_of_each_stream_and_waits_for_none(gpu, use, capturing):
+    """The emulator faults a free that could overtake a launch, and whatever spoils a capture."""
+    a, driver = gpu.put(np.ones((1, 8, 8), "e")), gpu.driver
+    pack, shape = (tm.pack_filter, (8, 8, 1)) if use == "conv1d" else (tm.pack, (8, 8))
+    weights = pack(random(shape), "int4").to("cuda")
+    for driver.stream in (77, 78):
+        if use == "lookup":
+            weights._look_up(gpu.put(np.array([1])))
+        else:
+            getattr(tm, use)(a, weights, *[1] * (use == "topk"))
+    driver.log, driver.capturing, mode = [], capturing, driver.mode
+    assert driver.in_flight
+    del weights
+    assert not driver.memory
+    assert not [call for call in driver.log if "Synchronize" in call[0] or call[0] == "cuMemFree"]
+    assert driver.mode == mode
+
+
+@emulated
+@pytest.mark.parametrize("why", ["captured", "no pools"])
+def test_what_cannot_be_freed_in_order_goes_with_the_next_allocation(gpu, why):
+    a, driver = gpu.put(np.ones((1, 8), "e")), gpu.driver
+    driver.stream, driver.has_pools = 77, why != "no pools"
+    weights = tm.pack(random((8, 8))).to("cuda")
+    driver.capturing = 77 if why == "captured" else None
+    tm.matmul(a, weights)
+    driver.log = []
+    del weights
+    assert not [call for call in driver.log if "Synchronize" in call[0] or "Free" in call[0]]
+    driver.capturing = None
+    weights = tm.pack(random((8, 8))).to("cuda")
+    assert list(driver.memory) == [weights._storage]
+
+
+@emulated
+@pytest.mark.parametrize(
+    ("version", "message"),
+    [
+        (
+            12_040,
+            r"for CUDA 13\.0 \(release 580\) or later, and the one installed is for CUDA 12\.4",
+        ),
+        (13_000, r"for CUDA 13\.1 or later"),
+        (13_010, "^CUDA's cuModuleLoadData failed"),
+    ],
+)
+def test_an_old_driver_gets_ptx_or_is_named(gpu, monkeypatch, version, message):
+    code = launching.Compiled(".version 9.1", b"cubin", (13, 1))
+    monkeypatch.setattr(launching, "compiled", lambda *_: code)
+    refusal = emulator.bindings.CUresult.CUDA_ERROR_INVALID_PTX
+    monkeypatch.setattr(emulator.Driver, "ModuleLoadData", lambda *_: refusal)
+    a, gpu.driver.version = np.ones((4, 4), "e"), version
+    with pytest.raises(RuntimeError, match=message):
+        gpu(tm.matmul, a, a)
+    image = b".version 8.4\0" if version < 13_000 else b"cubin"
+    assert ("cuModuleLoadData", image) in gpu.driver.log
+
+
 @needs_gpu
-def test_a_side_stream_and_a_graph():
+def test_freeing_in_flight_and_during_a_capture_on_a_gpu():
+    a, graph = torch.ones(512, 512, device="cuda").half(), torch.cuda.CUDAGraph()
+    used, unused, stream = tm.pack(a), tm.pack(a), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        tm.matmul(a, used), tm.matmul(a, a)
+        torch.cuda._sleep(10**9)
+        result = tm.matmul(a, used)
+    del used
+    assert not stream.query()
+    tm.pack(np.zeros((512, 512), "e")).to("cuda")  # which may get the same memory
+    assert (result == 512).all()
+    with torch.cuda.graph(graph):
+        del unused
+        result = tm.matmul(a, a)
+    graph.replay()
+    assert (result == 512).all()
+
+
+@needs_gpu
+def test_a_side_stream_and_a_graph_on_a_gpu():
     a = torch.ones(2048, 2048, device="cuda", dtype=torch.bfloat16)
     weights, graph = tm.pack(a, "int4"), torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -522,7 +671,7 @@ def test_a_side_stream_and_a_graph():
 
 @needs_gpu
 @pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
-def test_other_libraries(library):
+def test_other_libraries_on_a_gpu(library):
     a = pytest.importorskip(library).ones((64, 64), "float16")
     result = tm.matmul(
         a, torch.ones(64, 64, device="cuda").half() if tm.device_of(a)[0] == 2 else a

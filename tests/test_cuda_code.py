@@ -1,7 +1,9 @@
 """The real code for every generation, compiled without a GPU."""
 
+import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  # which teaches NumPy the narrow floats' names
@@ -12,8 +14,9 @@ import tilemul as tm
 from tilemul.core.dlpack import DLDevice
 from tilemul.core.epilogue import record
 from tilemul.cuda import plan
+from tilemul.cuda.codegen.lookup import generate_lookup
 from tilemul.cuda.codegen.select import generate_select
-from tilemul.cuda.compiler import compiled
+from tilemul.cuda.compiler import compiled, has_triton_before
 from tilemul.cuda.weights import planes_for
 from tilemul.ops.call import stated
 from tilemul.ops.geometry import convolution
@@ -50,7 +53,11 @@ def machine_code(kernel, card, folder):
         assert re.search(rf"\.reqntid {32 * kernel.warps}\b", code.ptx)
         cubin.write_bytes(code.image)
     usage = subprocess.check_output([TOOLS / "cuobjdump", "-res-usage", cubin], text=True)
-    assert " STACK:0 " in usage, f"it spills: {usage}"
+    if (card, " STACK:8 " in usage) == ("RTX 5090", True) and has_triton_before(3, 7):
+        # That ptxas passes TMA's fallback an argument on the stack, which is never read back.
+        assert "LDL" not in subprocess.check_output([TOOLS / "nvdisasm", cubin], text=True)
+    else:
+        assert " STACK:0 " in usage, f"it spills: {usage}"
     return code.ptx
 
 
@@ -76,7 +83,7 @@ INSTRUCTIONS = {
     },
     "B200": {
         "float16": r"tcgen05\.mma.*f16",
-        "int8": r"tcgen05\.mma.*i8",
+        "int8": r"mma\.sync.*s8" if has_triton_before(3, 8) else r"tcgen05\.mma.*i8",
         "float8_e4m3fn": r"tcgen05\.mma.*f8",
         "tf32": r"tcgen05\.mma.*tf32",
     },
@@ -94,6 +101,7 @@ def test_each_type_gets_its_instruction(card, mode, tmp_path):
     first, *_ = (machine_code(kernel, card, tmp_path) for kernel in chosen.kernels)
     assert re.search(INSTRUCTIONS[card][mode], first)
     assert ("cp.async.bulk.tensor" in first) == chosen.schedule.tma
+    assert tm.explain(a, a.T, on=card, precision=precision).instruction.split()[0] in first
     assert "mma" not in first or INSTRUCTIONS[card][mode] != "fma"
 
 
@@ -132,6 +140,50 @@ def test_convolution_and_search(tmp_path):
     index = chosen.problem.tensors[2].dtype
     for how in ((False,), (True,), (True, index)):
         assert "st.global" in machine_code(generate_select(chosen.problem, *how), "A100", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "format"), [("f", "int4"), ("f", "mxfp4"), ("f", "float8_e4m3fn"), ("D", None)]
+)
+def test_lookup(dtype, format, tmp_path):
+    held = tm.pack(np.zeros((256, 40), dtype), format)._weights
+    kernel = generate_lookup(planes_for(DLDevice(2, 0), held), 3)
+    assert "st.global" in machine_code(kernel, "H100", tmp_path)
+
+
+def small_kernel():
+    return planned("H100", np.empty((16, 64), "e"), np.empty((64, 16), "e")).kernels[0]
+
+
+def test_another_assembler_does_not_get_this_ones_kernels(tmp_path):
+    """Its stand-in says that it is another build, and fails if it is asked to assemble."""
+    ptxas = tmp_path / "ptxas"
+    ptxas.write_text('#!/bin/sh\necho "release 12.8, V12.8.1"\n[ "$1" = --version ]\n')
+    ptxas.chmod(0o700)
+    compiled(small_kernel(), (9, 0), 200_000)
+    script = "import test_cuda_code as x; x.compiled(x.small_kernel(), (9, 0), 200_000)"
+    child = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parent,
+        env=os.environ
+        | {"TMPDIR": str(tmp_path)}
+        | {f"TRITON_PTXAS{x}_PATH": str(ptxas) for x in ("", "_BLACKWELL")},
+        capture_output=True,
+        text=True,
+    )
+    assert "`ptxas` failed" in child.stderr
+
+
+def test_an_older_driver_gets_ptx_that_it_can_assemble(tmp_path):
+    a = np.empty((4096, 4096), "bfloat16")
+    code = compiled(planned("H100", a, a.T, fused=True).kernels[0], (9, 0), 227 << 10)
+    code = code._replace(toolkit=(13, 1))  # as from Triton 3.9
+    assert code.image_for((13, 0)) == code.image
+    ptx = code.image_for((12, 8))
+    assert b".version 8.7\n" in ptx
+    assert not re.search(rb"\b(add|sub|mul)\.f32", ptx)  # without .rn, a driver may fuse them
+    (tmp_path / "kernel.ptx").write_bytes(ptx.removesuffix(b"\0"))
+    subprocess.run([TOOLS / "ptxas", "-arch=sm_90a", "kernel.ptx"], cwd=tmp_path, check=True)
 
 
 def test_the_roofline_of_a_card():

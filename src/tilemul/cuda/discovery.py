@@ -16,11 +16,7 @@ def gpus() -> list[TensorCore]:
 
 @cache
 def gpu(index: int) -> TensorCore:
-    handle = driver.call("cuDeviceGet", index)
-
-    def attribute(name: str) -> int:
-        code = getattr(driver.api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(driver.call("cuDeviceGetAttribute", code, handle))
+    handle, attribute = driver.call("cuDeviceGet", index), partial(driver.attribute, index)
 
     def text(function: str) -> str:
         return str(driver.call(function, 256, handle).partition(b"\0")[0].decode())

@@ -1,9 +1,9 @@
-"""CUDA's driver, through `cuda.bindings`: contexts, memory, modules and launches."""
+"""CUDA's driver, through `cuda.bindings`: contexts, events, modules and launches."""
 
 import ctypes
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 
 from ..core.extras import require
 from ..core.formats import Array
+
+Version = tuple[int, int]  # a release of CUDA
 
 
 @cache
@@ -35,6 +37,17 @@ def count() -> int:
     return int(call("cuDeviceGetCount"))
 
 
+def version() -> Version:
+    """The latest release of CUDA that the driver is for."""
+    major, rest = divmod(int(call("cuDriverGetVersion")), 1000)
+    return major, rest // 10
+
+
+def attribute(index: int, name: str) -> int:
+    code = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", code, call("cuDeviceGet", index)))
+
+
 class Context:
     """A device's primary context, which is the one that every library uses."""
 
@@ -54,31 +67,8 @@ class Context:
 context = cache(Context)
 
 
-class Memory(int):
-    """The address of memory that is tilemul's own, and is freed with this object."""
-
-    context: Context
-
-    @classmethod
-    def new(cls, index: int, size: int) -> "Memory":
-        with context(index):
-            memory = cls(call("cuMemAlloc", max(size, 1)))
-        memory.context = context(index)
-        return memory
-
-    @classmethod
-    def holding(cls, index: int, array: Array) -> "Memory":
-        """The bytes of a dense array, in the order that they lie in."""
-        memory = cls.new(index, array.nbytes)
-        with memory.context:
-            call("cuMemcpyHtoD", int(memory), array.ctypes.data, array.nbytes)
-            call("cuCtxSynchronize")  # or another stream could run ahead of the copy
-        return memory
-
-    def __del__(self) -> None:
-        with suppress(Exception), self.context:  # the driver may be gone at exit
-            call("cuCtxSynchronize")
-            call("cuMemFree", int(self))
+def new_event() -> Any:
+    return call("cuEventCreate", int(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
 
 def download(index: int, address: int, size: int) -> Array:
@@ -95,7 +85,7 @@ def ordered(stream: int, others: Sequence[int]) -> Iterator[None]:
     """Work on `stream` inside follows the others' pending work, and precedes their next."""
 
     def wait(waiting: int, awaited: int) -> None:
-        event = call("cuEventCreate", int(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        event = new_event()
         call("cuEventRecord", event, awaited)
         call("cuStreamWaitEvent", waiting, event, 0)
         call("cuEventDestroy", event)

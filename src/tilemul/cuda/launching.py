@@ -13,16 +13,33 @@ from . import discovery, driver
 from .codegen.select import generate_select, segments_of
 from .codegen.source import Kernel
 from .codegen.store import block_of, generate_copy
-from .compiler import compiled
+from .compiler import Compiled, compiled
+from .memory import Memory
 from .plan import Plan, plan
 from .schedule import Schedule
 from .weights import ALIGNMENT
 
 Slots = Mapping[int | str, int]
 _captured: list[object] = []  # scratch that a graph may use at any time from now on
+_FIRST_DRIVERS = {(12, 0): 525, (13, 0): 580}  # by NVIDIA's own numbers
 
 
-class _Loaded:
+def _function(index: int, code: Compiled) -> Any:
+    has = driver.version()
+    try:
+        return driver.function(index, code.image_for(has), code.shared)
+    except RuntimeError as error:
+        if has >= code.toolkit:
+            raise
+        needs = code.toolkit if has[0] == code.toolkit[0] else (code.toolkit[0], 0)
+        release = f" (release {_FIRST_DRIVERS[needs]})" if needs in _FIRST_DRIVERS else ""
+        raise RuntimeError(
+            f"this kernel needs NVIDIA's driver for CUDA {needs[0]}.{needs[1]}{release} or later, "
+            f"and the one installed is for CUDA {has[0]}.{has[1]}: {error}"
+        ) from None
+
+
+class Loaded:
     """A kernel on a device, with all of its arguments but those of each launch."""
 
     def __init__(self, index: int, kernel: Kernel) -> None:
@@ -36,8 +53,7 @@ class _Loaded:
         ]
         if self.scratch:
             self.changing.append((len(parameters), "scratch", 0))
-        function = driver.function(index, code.image, code.shared)
-        self.how = function, kernel.grid, 1, 1, 32 * kernel.warps, 1, 1, code.shared
+        self.how = _function(index, code), kernel.grid, 1, 1, 32 * kernel.warps, 1, 1, code.shared
 
     def __call__(self, stream: int, slots: Slots) -> None:
         arguments = self.arguments
@@ -63,7 +79,7 @@ class Queue:
                     if driver.call("cuStreamIsCapturing", self.library.stream()):
                         _captured.append(lent)
             return lent
-        memory = driver.Memory.new(self.index, size)
+        memory = Memory.new(self.index, size)
         return memory, memory
 
     def run(self, work: Callable[[int], None], wait: bool = False) -> None:
@@ -82,7 +98,7 @@ class Queue:
 
     def copier(self, target: Layout) -> Callable[[int, int], None]:
         """From a contiguous tensor's address to that of one of this layout."""
-        kernel = _Loaded(self.index, generate_copy(target))
+        kernel = Loaded(self.index, generate_copy(target))
         return lambda dense, to: self.run(lambda stream: kernel(stream, {0: dense, 1: to}))
 
 
@@ -106,16 +122,16 @@ class Launcher:
             self.addresses.remove(RESULT)
 
         @cache
-        def loaded(aligned: bool) -> tuple[list[_Loaded], int, int]:
+        def loaded(aligned: bool) -> tuple[list[Loaded], int, int]:
             """The kernels, the bytes of their workspace, and those of their own scratch."""
             chosen = plan(problem, core, aligned, schedule)
             prove(chosen, aligned, queue.index)
-            kernels = [_Loaded(queue.index, kernel) for kernel in chosen.kernels]
+            kernels = [Loaded(queue.index, kernel) for kernel in chosen.kernels]
             scratch = max(kernel.scratch for kernel in kernels)
             return kernels, round_up(chosen.workspace, ALIGNMENT), round_up(scratch, ALIGNMENT)
 
         self.loaded = loaded
-        self.selecting = cache(lambda *how: _Loaded(queue.index, generate_select(problem, *how)))
+        self.selecting = cache(lambda *how: Loaded(queue.index, generate_select(problem, *how)))
         plan(problem, core)  # so that what it refuses is refused now
 
     def __call__(self, *data: Any) -> bool:
@@ -145,6 +161,8 @@ class Launcher:
             else:
                 for kernel in kernels:
                     kernel(stream, slots)
+            if type(data[1]) is Memory:
+                data[1].used_on(stream)
 
         self.queue.run(work)
         return checked and bool(driver.download(self.queue.index, slots["flag"], 1)[0])
@@ -155,7 +173,7 @@ class Launcher:
         segments, _ = segments_of(problem)
         return 16 * problem.matrices * problem.m * (segments + 1) * problem.selection.k
 
-    def search(self, product: _Loaded, stream: int, slots: dict[int | str, Any]) -> None:
+    def search(self, product: Loaded, stream: int, slots: dict[int | str, Any]) -> None:
         slots["values"], slots["indices"], index_type = slots[RESULT]
         block, n = block_of(self.problem), self.problem.n
         for first in range(0, n, block):

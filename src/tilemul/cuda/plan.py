@@ -11,7 +11,7 @@ from .codegen.product import accumulator, generate_product
 from .codegen.source import Kernel
 from .codegen.store import block_of, generate_finish
 from .codegen.wmma import SIDE, generate_wmma
-from .compiler import compiled
+from .compiler import compiled, has_triton_before
 from .schedule import Schedule, Sizes
 
 # For the forecast alone: what tuned libraries reach of a data sheet's figures, and a launch.
@@ -95,5 +95,7 @@ def _instruction(schedule: Schedule, core: TensorCore) -> str:
     if schedule.mode not in core.precision_modes:
         return "fma"
     if schedule.mode == "float64" or schedule.rows < 64:
+        return "mma"
+    if schedule.mode == "int8" and core.capability[0] > 9 and has_triton_before(3, 8):
         return "mma"
     return {9: "wgmma", 10: "tcgen05", 11: "tcgen05"}.get(core.capability[0], "mma")

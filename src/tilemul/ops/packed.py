@@ -9,7 +9,7 @@ import numpy as np
 from ..core import formats, tensors
 from ..core.counting import ceil_div
 from ..core.dlpack import CPU, DLDevice
-from ..core.dtypes import BFLOAT16, FLOAT16, INT8, UINT8, DType, as_dtype
+from ..core.dtypes import BFLOAT16, FLOAT16, INT8, INT64, UINT8, DType, as_dtype
 from ..core.formats import FORMATS, Array, Format, Packing, Parts, Scheme, Weights
 from ..core.problem import Matrices
 from ..core.stores import as_integer
@@ -87,7 +87,7 @@ class Packed:
         description, arrays = to_portable(self)
         if place.is_host:
             return from_portable(description, arrays)
-        from ..cuda.driver import Memory
+        from ..cuda.memory import Memory
 
         layout = planes.planes_for(place, self._weights)
         return made(layout, Memory.holding(place.device_id, planes.laid_out(layout, arrays)))
@@ -100,12 +100,19 @@ class Packed:
 
         A filter comes in its own shape, and `columns` chooses among its output channels.
         """
-        values = self.to(CPU)._values(_chosen(self._weights.n, columns))
+        chosen = _chosen(self._weights.n, columns)
+        values = (self.to(CPU) if columns is None else self)._values(chosen)
         if shape := self._weights.filter:
             return np.ascontiguousarray(values.reshape(*shape[:0:-1], values.shape[1]).T)
         return values
 
     def _values(self, chosen: Array) -> Array:
+        if not self.device.is_host:
+            from ..cuda import lookup
+            from .proof import prove_lookup
+
+            prove_lookup(self._kind)
+            return lookup.fetched(self._kind, self._storage, chosen).T.astype(self.dtype, "C")
         layout = self._kind.source.cells
         if layout is None:
             return self._plain(chosen).astype(self.dtype, copy=False)
@@ -114,6 +121,27 @@ class Packed:
             parts = cells.unpack(self._kind, self._storage, chosen[chunk])
             with np.errstate(all="ignore"):
                 result[:, chunk] = formats.values(layout.scheme.format, self._weights.group, parts)
+        return result
+
+    def _look_up(self, columns: Any) -> Any:
+        """Those columns as rows, with no wait and no copy to the host, for weights on a GPU.
+
+        `columns` is a tensor there, whose range the caller checks; the result is of its library.
+        """
+        from ..cuda import lookup
+        from ..cuda.launching import Queue
+        from .proof import prove_lookup
+
+        form, indices, _owner = tensors.read(columns, "columns")
+        library: Any = form[0]
+        layout = tensors.layout_of(form, "columns")
+        count = math.prod(layout.shape)
+        is_dense = count < 2 or layout.strides == (INT64.size,)
+        if (library.device, layout.dtype) != (self.device, INT64) or not is_dense:
+            raise ValueError(f"columns must be contiguous int64 on {self.device}, with one axis")
+        prove_lookup(self._kind)
+        result, rows = library.allocator(lookup.rows_of(self._kind, count))()
+        lookup.launch(Queue([library]), self._kind, count, indices, self._storage, rows)
         return result
 
     def _plain(self, columns: Array) -> Array:

@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from ..core import gpu_tensors
+from ..core import formats, gpu_tensors
 from ..core.counting import ceil_div
 from ..core.dlpack import CUDA, DLDevice
 from ..core.dtypes import INT64, DType
 from ..core.epilogue import Recording
-from ..core.formats import Array, Weights
+from ..core.formats import Array, Parts, Scheme, Weights
 from ..core.problem import RESULT, Matrices, Problem
 from ..core.tensors import read_input
 from ..cpu import launching
-from ..cuda import discovery, driver
+from ..cuda import discovery, driver, lookup
 from ..cuda.launching import Launcher, Queue
+from ..cuda.memory import Memory
 from ..cuda.plan import Plan
 from ..cuda.schedule import Schedule
+from ..cuda.weights import Planes, laid_out, planes_for
 from . import packed
 from .call import stated
 from .geometry import convolution
@@ -48,11 +50,42 @@ def prove(plan: Plan, aligned: bool, index: int) -> None:
         return
     trial = _Trial(problem, schedule, aligned)
     if not trial.agree(trial.on_gpu(index), trial.on_cpu()):
-        raise RuntimeError(
-            f"a CUDA kernel gave wrong results in its first check on {discovery.gpu(index).name}, "
-            f"so it was not used: {schedule}"
-        )
+        raise _refusal(index, schedule)
     _proved.add(family)
+
+
+def prove_lookup(planes: Planes) -> None:
+    """As `prove`, on a few columns of the same height. They must agree in every bit."""
+    held, index = planes.weights._replace(n=3, filter=()), planes.device.device_id
+    if (index, held) in _proved:
+        return
+    rng, columns = np.random.default_rng(0), np.array([2, 0, -2, 0])
+    if held.scheme:
+        parts = _random_parts(held.scheme, held.group, held.k, held.n, rng)
+        values = formats.values(held.scheme.format, held.group, parts)
+        parts["codes"] = formats.squeeze(parts["codes"], held.bits)
+    else:
+        values = rng.integers(0, 100, (held.k, held.n)).astype(held.dtype.to_numpy())
+        parts = {"values": values}
+    small = planes_for(planes.device, held)
+    rows = lookup.fetched(small, Memory.holding(index, laid_out(small, parts)), columns)
+    if rows.tobytes() != values.T[columns].tobytes():
+        raise _refusal(index, f"the lookup of {held.format or held.dtype.name} columns")
+    _proved.add((index, held))
+
+
+def _refusal(index: int, what: object) -> RuntimeError:
+    return RuntimeError(
+        f"a CUDA kernel gave wrong results in its first check on {discovery.gpu(index).name}, "
+        f"so it was not used: {what}"
+    )
+
+
+def _random_parts(scheme: Scheme, group: int, k: int, n: int, rng: np.random.Generator) -> Parts:
+    parts = {"codes": rng.integers(0, min(2**scheme.format.bits, 80), (k, n), np.uint8)}
+    for name, dtype in scheme.fields:
+        parts[name] = rng.integers(1, 3, (ceil_div(k, group), n)).astype(dtype.to_numpy())
+    return parts
 
 
 class _Trial:
@@ -116,10 +149,7 @@ class _Trial:
         format, group = held.scheme.format, self.k if held.group >= held.k else held.group
         if group > self.k:  # one with the same cell
             group = next((size for size in (128, 64, 32, 16) if group % size == 0), 100)
-        parts = {"codes": self.rng.integers(0, min(2**format.bits, 80), (self.k, self.n), np.uint8)}
-        for name, dtype in held.scheme.fields:
-            fields = self.rng.integers(1, 3, (ceil_div(self.k, group), self.n))
-            parts[name] = fields.astype(dtype.to_numpy())
+        parts = _random_parts(held.scheme, group, self.k, self.n, self.rng)
         matrix = packed.quantised(
             format, group, (self.k, self.n), lambda run: {x: y[:, run] for x, y in parts.items()}
         )
@@ -144,7 +174,7 @@ class _Trial:
         def moved(x: Any) -> Any:
             if not isinstance(x, np.ndarray):
                 return x
-            return driver.Memory.holding(index, x if x.base is None else x.base)
+            return Memory.holding(index, x if x.base is None else x.base)
 
         problem, b, results = self.problem, moved(self.b), self.results()
         if isinstance(b, packed.Packed):

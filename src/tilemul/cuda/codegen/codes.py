@@ -1,6 +1,7 @@
 """A tile of quantised weights for one step along K: its levels, and its groups' fields."""
 
 import struct
+from typing import NamedTuple
 
 from ...core.dtypes import FLOAT8_E4M3, FLOAT32, INT8, DType
 from ...jit.convert import convert, element_of
@@ -9,7 +10,34 @@ from ..weights import Planes
 from .source import Source
 
 
-def levels_of(source: Source, planes: Planes, depth: int) -> tuple[Value, DType]:
+class Codes(NamedTuple):
+    levels: Value
+    dtype: DType  # of the levels
+    scale: Value
+    zero: Value | None
+    offset: Value | None
+
+    def values(self, source: Source) -> Value:
+        """In float32, as `core.formats.values` has them."""
+        weights = convert(source, self.levels, self.dtype, FLOAT32)
+        weights = (weights if self.zero is None else weights - self.zero) * self.scale
+        return weights if self.offset is None else weights + self.offset
+
+
+def codes_of(source: Source, planes: Planes, depth: int) -> Codes:
+    """From `k` on, within one cell, of the columns `channel`."""
+    scheme = planes.weights.scheme
+    assert scheme
+    levels, dtype = _levels_of(source, planes, depth)
+    scale = _field_of(source, planes, "scales")
+    zero, offset = (
+        _field_of(source, planes, name) if scheme.has(name) else None
+        for name in ("zero_points", "offsets")
+    )
+    return Codes(levels, dtype, scale, zero, offset)
+
+
+def _levels_of(source: Source, planes: Planes, depth: int) -> tuple[Value, DType]:
     scheme, per_byte = planes.weights.scheme, 2 if planes.weights.bits == 4 else 1
     assert scheme
     format = scheme.format
@@ -35,7 +63,7 @@ def levels_of(source: Source, planes: Planes, depth: int) -> tuple[Value, DType]
     return (codes - middle).view(element_of(INT8)), INT8
 
 
-def field_of(source: Source, planes: Planes, name: str) -> Value:
+def _field_of(source: Source, planes: Planes, name: str) -> Value:
     assert planes.weights.scheme
     fields = dict(planes.weights.scheme.fields)
     element = element_of(fields[name])
@@ -45,5 +73,5 @@ def field_of(source: Source, planes: Planes, name: str) -> Value:
     load = f"tl.load({start} + {group} * b_columns + channel, n_in & ({k} < K), 0)"
     value = convert(source, source.value(element, load), fields[name], FLOAT32)
     if f"{name}_factors" in fields:
-        return value * field_of(source, planes, f"{name}_factors")
+        return value * _field_of(source, planes, f"{name}_factors")
     return value

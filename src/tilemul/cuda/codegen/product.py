@@ -9,7 +9,7 @@ from ...core.problem import Problem
 from ...jit.convert import convert, element_of
 from ...jit.ir import F32, U8, Value
 from ..schedule import Schedule, scheme_of
-from .codes import field_of, levels_of
+from .codes import codes_of
 from .operands import Operands
 from .source import Kernel, Source, Tile
 from .store import block_of, place_tile, store_tile, sums_addresses
@@ -135,16 +135,11 @@ class _Product(Operands):
         source(f"sums = tl.dot({a}, {b}, sums, out_dtype=sums.dtype{options})")
 
     def step_on_codes(self, a: Value, depth: int, options: str) -> None:
-        source, schedule, scheme = self.source, self.schedule, self.planes.weights.scheme
-        levels, dtype = levels_of(source, self.planes, depth)
-        scale = field_of(source, self.planes, "scales")
-        zero = field_of(source, self.planes, "zero_points") if scheme.has("zero_points") else None
-        offset = field_of(source, self.planes, "offsets") if scheme.has("offsets") else None
-        if not schedule.levels:  # as `core.formats.values` has them
-            weights = convert(source, levels, dtype, FLOAT32)
-            weights = (weights if zero is None else weights - zero) * scale
+        source, schedule = self.source, self.schedule
+        levels, dtype, scale, zero, offset = codes = codes_of(source, self.planes, depth)
+        if not schedule.levels:
+            b = self.operand(codes.values(source), FLOAT32)
             a = self.operand(a, self.a.dtype)
-            b = self.operand(weights if offset is None else weights + offset, FLOAT32)
             source(f"sums = tl.dot({a}, {b}, sums, out_dtype=sums.dtype{options})")
             return
         if dtype.name == schedule.mode:
