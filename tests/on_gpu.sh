@@ -47,7 +47,7 @@ export XLA_PYTHON_CLIENT_PREALLOCATE=false                  # or JAX takes most 
 
 # A worker that hangs or crashes is replaced, and the other tests still run.
 pytest=(python -m pytest -q -n "${WORKERS:-8}" --max-worker-restart 200 --tb short -rfE
-    -o faulthandler_timeout=240 -o faulthandler_exit_on_timeout=true)
+    --continue-on-collection-errors -o faulthandler_timeout=240 -o faulthandler_exit_on_timeout=true)
 if $emulated; then
     export COMPILE_EMULATED_KERNELS=1
     cards="not hardware" checker=()  # the emulator checks every address itself
