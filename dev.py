@@ -73,7 +73,8 @@ def oldest() -> list[Stage]:
     most = floors(project["dependencies"], *map(extras.get, ("formats", "dask", "plot", "torch")))
     tools = [name for name in extras["dev"] if not name.startswith("tilemul")]
     modules = ["cache", "cli", "dask", "devices", "files", "libraries", "pack", "torch", "types"]
-    tests = " ".join(f"tests/test_{name}.py" for name in modules)
+    paths = (path for name in modules for path in sorted(ROOT.glob(f"tests/test_{name}*.py")))
+    tests = " ".join(f"tests/{path.name}" for path in paths)
     stages = [([".", *most, *tools], [f"pytest -q -n auto --isas generic {tests}"])]
     if sys.platform == "linux":
         tests = "tests/test_cuda_code.py tests/test_cuda.py -k 'not (Edges or Sums or packed)'"

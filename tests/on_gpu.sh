@@ -74,7 +74,7 @@ run_setup() {
     python -c "import cuda.bindings.driver, triton, xdist" || return  # or tests would be skipped
     $emulated || python -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
 }
-run_contract() { limited "${pytest[@]}" tests/test_cuda.py tests/test_torch.py -k "$cards"; }
+run_contract() { limited "${pytest[@]}" tests/test_cuda.py tests/test_torch*.py -k "$cards"; }
 run_sanitizer() {
     limited "${checker[@]}" "${pytest[@]}" tests/test_cuda.py \
         -k "($cards) and (strides or tma or older or convolution or topk or scheme or column)"

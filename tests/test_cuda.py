@@ -34,6 +34,8 @@ def to_torch(x):
 
 
 def from_torch(x):
+    if x.is_complex():
+        return x.cpu().numpy()
     name = str(x.dtype).removeprefix("torch.")
     return x.view(getattr(torch, f"int{8 * x.itemsize}")).cpu().numpy().view(name)
 

@@ -87,7 +87,7 @@ class Memory(int):
             if self.is_captured or self.heap.stream is None:  # no event marks a graph's replay
                 self.heap.retired.append(int(self))
             else:
-                # PyTorch may be copying it there. That stream is closed during some captures.
+                # A library may be copying it on the default stream, which some captures close.
                 with suppress(RuntimeError):
                     self.used_on(LEGACY_STREAM)
                 for event in self.uses.values():
