@@ -4,14 +4,13 @@ import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
+from isas import runnable
 
 import tilemul as tm
-from tilemul import system
 from tilemul.cpu import host
 from tilemul.cpu.target import isa as isas
 from tilemul.dispatch import call
 from tilemul.dispatch.call import forget_plans
-from tilemul.jit import compiler
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -30,22 +29,6 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="tilemul-tests-")
         os.environ["TILEMUL_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
-
-
-def runnable(isa):
-    """The set itself if this CPU has it. If not, a model: the same vectors, registers and
-    plans, with each intrinsic in plain IR, compiled for this CPU."""
-    present = isas.usable(compiler.host_features() | system.arm_features())
-    if isa in present and (isa.name != "amx" or system.permit_amx()):
-        return isa
-    native = next(x for x in present if x.name != "amx")
-    return isa._replace(
-        features=native.features,
-        look_up="",
-        register="",  # none here holds such a vector
-        masked_from=native.masked_from,  # LLVM would spend seconds emulating each wider mask
-        instructions=tuple(row._replace(intrinsic="") for row in isa.instructions),
-    )
 
 
 def pytest_generate_tests(metafunc):

@@ -7,7 +7,9 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 machine=${1:?give haswell or aarch64}
 shift
-[ $# -gt 0 ] || set -- tests/test_{products,floats,integers,types,epilogue,zero_points,quantised,out,memory,complex,einsum,topk,fuzz}.py
+[ $# -gt 0 ] || set -- tests/core tests/ops/test_{products,floats,integers,complex,einsum,topk,fuzz}.py \
+    tests/weights/test_quantised.py \
+    tests/dispatch/test_{epilogue,memory,out,zero_points}.py
 command -v qemu-aarch64-static > /dev/null || { apt-get update && apt-get install -y qemu-user-static; }
 [ -x .venv/bin/pytest ] || python3 dev.py test --collect-only > /dev/null
 

@@ -9,9 +9,9 @@ from ..core.problem import RESULT, Problem
 from . import schedule as schedules
 from .codegen.product import accumulator, generate_product
 from .codegen.source import Kernel
-from .codegen.store import block_of, generate_finish
+from .codegen.store import block_of, generate_epilogue
 from .codegen.wmma import SIDE, generate_wmma
-from .compiler import compiled
+from .compiler import compiled, has_triton_before
 from .schedule import Schedule, Sizes
 
 # For the forecast alone: what tuned libraries reach of a data sheet's figures, and a launch.
@@ -48,9 +48,9 @@ def plan(
         return Plan(problem, schedule, (first,), keys)
     if schedule.family == "triton" and schedule.splits == 1:
         return Plan(problem, schedule, (first,), 0)
-    finish = generate_finish(problem, aligned, acc, schedule.splits, padding)
+    epilogue = generate_epilogue(problem, aligned, acc, schedule.splits, padding)
     elements = batch * round_up(m, padding) * round_up(n, padding)
-    return Plan(problem, schedule, (first, finish), schedule.splits * elements * acc.size)
+    return Plan(problem, schedule, (first, epilogue), schedule.splits * elements * acc.size)
 
 
 def outline(chosen: Plan, core: TensorCore, traffic: list[int]) -> Outline:
@@ -65,7 +65,7 @@ def outline(chosen: Plan, core: TensorCore, traffic: list[int]) -> Outline:
         "implicit GEMM": chosen.problem.window,
         "TMA, persistent": schedule.tma,
         f"{schedule.stages} stages": schedule.stages > 1,
-        f"K in {schedule.splits} parts": schedule.splits > 1,
+        f"split-K in {schedule.splits}": schedule.splits > 1,
     }
     packs = [
         f"{name}, as {schedule.mode} in registers"
@@ -95,5 +95,7 @@ def _instruction(schedule: Schedule, core: TensorCore) -> str:
     if schedule.mode not in core.precision_modes:
         return "fma"
     if schedule.mode == "float64" or schedule.rows < 64:
+        return "mma"
+    if schedule.mode == "int8" and core.capability[0] > 9 and has_triton_before(3, 8):
         return "mma"
     return {9: "wgmma", 10: "tcgen05", 11: "tcgen05"}.get(core.capability[0], "mma")

@@ -82,7 +82,7 @@ def choose(problem: Problem, core: TensorCore, aligned: bool, family: str = "") 
     sizes, (a, b) = Sizes.of(problem), problem.tensors[:2]
     if (family == "wmma" or core.capability < _TRITON_FROM) and (mode := _wmma_mode(problem, core)):
         splits = max(1, ceil_div(sizes.k, _LONGEST.get(mode, _LONGEST_ON_TENSOR_CORES)))
-        splits = max(splits, _parts(problem, core, sizes.tiles(64, 64), 32))
+        splits = max(splits, _splits(problem, core, sizes.tiles(64, 64), 32))
         return Schedule("wmma", mode, rows=64, columns=64, depth=32, warps=4, splits=splits)
 
     modes = core.precision_modes if core.capability >= _TRITON_FROM else frozenset()
@@ -119,7 +119,7 @@ def choose(problem: Problem, core: TensorCore, aligned: bool, family: str = "") 
     warps = 8 if rows * columns > (64 * 128 if streams else 16 * 64) else 4
     stage = (rows * a.dtype.size + columns * b.dtype.size) * depth
     stages = max(1, min(4 if direct else 3, (core.shared_memory - (32 << 10)) // stage))
-    splits = _parts(problem, core, sizes.tiles(rows, columns), depth)
+    splits = _splits(problem, core, sizes.tiles(rows, columns), depth)
     return Schedule(
         "triton", mode, rows, columns, depth, warps, splits, stages, chunk, rounds, levels, tma
     )
@@ -194,7 +194,7 @@ def _tile(problem: Problem, sizes: Sizes, core: TensorCore, room: int) -> tuple[
     return rows, columns
 
 
-def _parts(problem: Problem, core: TensorCore, tiles: int, depth: int) -> int:
+def _splits(problem: Problem, core: TensorCore, tiles: int, depth: int) -> int:
     """A second kernel is worth its launch only if half of the card would be idle."""
     if problem.selection or 2 * tiles > core.cores:
         return 1

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ..core.counting import ceil_div
 from ..core.dldevice import CUDA, DLDevice
 from ..core.dtypes import INT64, DType
 from ..core.formats import Array, Weights
@@ -17,9 +16,11 @@ from ..core.problem import RESULT, Matrices, Problem
 from ..cpu import host, planner
 from ..cpu.runtime import pool
 from ..cpu.runtime.program import link
-from ..cuda import discovery, driver
+from ..cuda import driver
 from ..cuda.launching import Launcher, Queue
+from ..cuda.memory import Memory
 from ..cuda.plan import Plan
+from ..cuda.proof import proved, random_parts, refusal
 from ..cuda.schedule import Schedule
 from ..interop.dlpack import ForeignOnGpu
 from ..interop.tensors import read_input
@@ -34,7 +35,6 @@ from .tracing import Recording
 
 _BEST = 3  # for a search
 _IMAGES = 2, 5, 7
-_proved: set[object] = set()
 
 
 def prove(plan: Plan, aligned: bool, index: int) -> None:
@@ -47,15 +47,12 @@ def prove(plan: Plan, aligned: bool, index: int) -> None:
     )
     how = bool(problem.window), problem.selection and problem.selection.largest
     family = index, schedule, aligned, kinds, problem.expression, problem.types, held, how
-    if family in _proved:
+    if family in proved:
         return
     trial = _Trial(problem, schedule, aligned)
     if not trial.agree(trial.on_gpu(index), trial.on_cpu()):
-        raise RuntimeError(
-            f"a CUDA kernel gave wrong results in its first check on {discovery.gpu(index).name}, "
-            f"so it was not used: {schedule}"
-        )
-    _proved.add(family)
+        raise refusal(index, schedule)
+    proved.add(family)
 
 
 class _Trial:
@@ -119,10 +116,7 @@ class _Trial:
         format, group = held.scheme.format, self.k if held.group >= held.k else held.group
         if group > self.k:  # one with the same quantisation block
             group = next((size for size in (128, 64, 32, 16) if group % size == 0), 100)
-        parts = {"codes": self.rng.integers(0, min(2**format.bits, 80), (self.k, self.n), np.uint8)}
-        for name, dtype in held.scheme.fields:
-            fields = self.rng.integers(1, 3, (ceil_div(self.k, group), self.n))
-            parts[name] = fields.astype(dtype.to_numpy())
+        parts = random_parts(held.scheme, group, self.k, self.n, self.rng)
         matrix = packed.quantised(
             format, group, (self.k, self.n), lambda run: {x: y[:, run] for x, y in parts.items()}
         )
@@ -150,7 +144,7 @@ class _Trial:
         def moved(x: Any) -> Any:
             if not isinstance(x, np.ndarray):
                 return x
-            return driver.Memory.holding(index, x if x.base is None else x.base)
+            return Memory.holding(index, x if x.base is None else x.base)
 
         problem, b, results = self.problem, moved(self.b), self.results()
         if isinstance(b, packed.Packed):

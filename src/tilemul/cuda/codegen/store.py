@@ -112,7 +112,7 @@ def acc_addresses(source: Source, problem: Problem, dtype: DType, padding: int) 
     return place, source.stride("work_part", batch * m * n)
 
 
-def generate_finish(
+def generate_epilogue(
     problem: Problem, aligned: bool, dtype: DType, splits: int, padding: int
 ) -> Kernel:
     """Adds the parts' sums in order, and stores them through the epilogue."""

@@ -1,6 +1,6 @@
 """Differential fuzzing against plain NumPy, with every tensor flush against a guard page.
 
-    python tests/fuzz.py CASES [FIRST_SEED [ISA]]
+    python tests/support/fuzz.py CASES [FIRST_SEED [ISA]]
 
 A seed gives one case. Its types, layouts and epilogue come from one of a few hundred templates, so
 cases share compiled kernels. Values are small whole numbers: results must then be exact. Each call
@@ -328,7 +328,7 @@ def fuzz(seeds, templates=TEMPLATES):
 if __name__ == "__main__":
     import faulthandler
 
-    from conftest import runnable
+    from isas import runnable
 
     from tilemul.cpu import host
     from tilemul.cpu.runtime import kernels

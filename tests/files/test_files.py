@@ -23,7 +23,7 @@ COMPACT = {
     "Q6_K": (208,),
     "MXFP4": (),
 }
-VERSION_1 = Path(__file__).parent / "data" / "version1.safetensors"
+VERSION_1 = Path(__file__).parent.parent / "data" / "version1.safetensors"
 
 
 def blocks(name, k, n, halves=None):
@@ -325,7 +325,7 @@ def test_bytes_that_belong_to_two_tensors_or_to_none(tmp_path):
 
 def test_version_2_files_still_open():
     """That file is never written again: it stands for what users have saved."""
-    loaded = tm.load(Path(__file__).parent / "data" / "version2.safetensors")
+    loaded = tm.load(Path(__file__).parent.parent / "data" / "version2.safetensors")
     values = (np.arange(180) % 17 - 8).reshape(6, 5, 3, 2) / 4
     assert (loaded["plain"].unpack() == loaded["values"]).all()
     assert (loaded["values"] == values).all()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tilemul as tm
 
-SAVED = Path(__file__).parent / "data" / "version2.safetensors"
+SAVED = Path(__file__).parent.parent / "data" / "version2.safetensors"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="guards pages with mprotect")
