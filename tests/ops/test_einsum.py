@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from reference import LAYOUTS, random
 
 import tilemul as tm
-from tilemul.cpu import planner
 from tilemul.cpu.loops import plan as loops
 from tilemul.dispatch.call import forget_plans
 
@@ -61,12 +60,11 @@ def test_every_way_of_plain_loops(isa, monkeypatch, subscripts, sizes, dtype):
     a, wide = LAYOUTS["stepped"](a) if a.ndim == 2 else a, np.promote_types(dtype, float)
     expected, index, ways = np.einsum(subscripts, a.astype(wide), b.astype(wide)), 0, [None]
 
-    def chosen(isa, problem):
+    def chosen(isa, problem, _):
         ways[:] = loops.ways(isa, problem)
         return ways[index]
 
     monkeypatch.setattr(loops, "cheapest", chosen)
-    monkeypatch.setattr(planner, "_OPTIMISM", np.inf)
     while index < len(ways):
         forget_plans()
         np.testing.assert_array_equal(tm.einsum(subscripts, a, b, out_dtype=wide), expected)

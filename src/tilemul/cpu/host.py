@@ -8,11 +8,10 @@ from functools import cache
 from .. import system
 from ..jit import cache as disk
 from ..jit import compiler
-from . import trial
 from .target.isa import Isa, usable
 
 _TRIAL_SECONDS = 120
-_TRIAL = f"import sys; sys.path[:] = sys.argv[2:]; import {trial.__name__} as t; t.run(sys.argv[1])"
+_TRIAL = "import sys; sys.path[:] = sys.argv[2:]; import {} as trial; trial.run(sys.argv[1])"
 
 
 @cache
@@ -33,9 +32,17 @@ def _passes_trial(chosen: Isa) -> bool:
     if (verdict := disk.fetch(key)) is None:
         import subprocess
 
+        from . import trial
+
         if getattr(sys, "frozen", False) or "python" not in os.path.basename(sys.executable or ""):
             return False  # a program that embeds Python would be started again
-        command = [sys.executable, "-c", _TRIAL, chosen.name, *map(str, sys.path)]
+        command = [
+            sys.executable,
+            "-c",
+            _TRIAL.format(trial.__name__),
+            chosen.name,
+            *map(str, sys.path),
+        ]
         try:
             done = subprocess.run(command, input=b"", capture_output=True, timeout=_TRIAL_SECONDS)
         except (OSError, subprocess.TimeoutExpired):

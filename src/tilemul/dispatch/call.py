@@ -3,9 +3,9 @@
 import math
 import sys
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import cached_property, lru_cache
-from itertools import count
 from typing import Any
 
 from .. import system
@@ -28,7 +28,10 @@ _MAX_PLANS = 4096
 # Once a process has planned so many calls, its shapes evidently vary. A new one then starts on a
 # general microkernel, unless it has so many operations that compiling its own is repaid at once.
 FEW_PLANS, _MANY_OPERATIONS = 32, 1 << 30
-_plans = count()
+_calls: OrderedDict[object, "Call"] = OrderedDict()
+_met: set[int] = (
+    set()
+)  # forms that came once, as hashes, which the garbage collector need not visit
 
 # Each is told of every call that ends, with its data and its kernels' seconds.
 observers: list[Callable[["Call", tuple[Any, ...], float], None]] = []
@@ -96,9 +99,8 @@ def _allocator(library: Library, dtype: DType, shape: tuple[int, ...]) -> Callab
 def _find(threads: int, *arguments: Any) -> tuple["Call", tuple[Any, Any, Any], object]:
     """The call for `read_request`'s arguments, with their data and what keeps that alive."""
     fields, data, owners = read_request(*arguments)
-    call = planned(threads or pool.get_num_threads(), *fields)
-    if call.is_provisional:
-        call.count_a_use()
+    key = threads or pool.get_num_threads(), fields
+    call = _calls.get(key) or _plan(key)
     if "pandas" in sys.modules:
         operation, a, b, out, _, _, steps = arguments
         check_labels(operation, a, b, out, steps)
@@ -109,10 +111,11 @@ class Call:
     """Its methods take `data` in the problem's order: a, b, the result, the epilogue's inputs."""
 
     last_slots: tuple[int, ...] = ()  # which follow those
-    is_provisional = False  # whether its form has yet to come a second time
-    _is_used = False
+    is_provisional = False  # whether it is not kept, since its form may never come again
 
-    def __init__(self, request: Request, threads: int, rows_vary: bool = False) -> None:
+    def __init__(
+        self, request: Request, threads: int, rows_vary: bool = False, hurry: bool = False
+    ) -> None:
         self.request, self.threads, self.library = request, threads, request.a[0]
         self.statement = problem, _, _, self.result, self.layouts = state(request)
         self.engine, self.types = engine_for(request, threads), problem.types
@@ -121,22 +124,11 @@ class Call:
         self.launch: Launch = _nothing
         if 0 in self.layouts[RESULT].shape:
             return
-        if next(_plans) >= FEW_PLANS and not (
-            problem.packing or problem.window or problem.selection
-        ):
-            self.is_provisional = (
-                problem.operations < _MANY_OPERATIONS and type(self.engine) is CpuEngine
-            )
+        if hurry and not (problem.packing or problem.window or problem.selection):
+            is_cpu = type(self.engine) is CpuEngine
+            self.is_provisional = is_cpu and problem.operations < _MANY_OPERATIONS
         problem = problem._replace(rows_vary=True) if rows_vary else problem
         self.launch = self.engine.prepare(problem, self.is_provisional)
-
-    def count_a_use(self) -> None:
-        if self._is_used:
-            self._settle()
-        self._is_used, self.is_provisional = True, not self._is_used
-
-    def _settle(self) -> None:
-        self.launch = self.engine.prepare(self.statement.problem)
 
     def run(self, launch: Launch, *data: Any) -> None:
         if not observers:
@@ -203,9 +195,8 @@ class Call:
 class _Resized(Call):
     """Takes the launch of a call that was planned for at least as many rows."""
 
-    is_provisional = True
-
-    def __init__(self, request: Request, rung: Call, rows: int) -> None:
+    def __init__(self, request: Request, rung: Call, rows: int, is_new: bool) -> None:
+        self.is_provisional = is_new
         self.request, self.threads, self.library, self.rung = (
             request,
             rung.threads,
@@ -217,9 +208,6 @@ class _Resized(Call):
         self.result = Layout.contiguous(dtype, (*request.a[2][:-1], rung.result.shape[-1]))
         if request.out is None:
             self.allocate = self.library.allocator(self.result)
-
-    def _settle(self) -> None:
-        pass
 
     @cached_property
     def statement(self) -> Statement:  # type: ignore[override]
@@ -235,21 +223,28 @@ def _nothing(*_: Any) -> None:
     """The launch for an empty result."""
 
 
-@lru_cache(_MAX_PLANS)
-def planned(threads: int, *fields: Any) -> Call:
-    """The call for a `Request`'s fields."""
-    request = Request(*fields)
+def _plan(key: tuple[int, tuple[Any, ...]]) -> Call:
+    """For a number of threads, and a `Request`'s fields."""
+    threads, request, is_new = key[0], Request(*key[1]), (mark := hash(key)) not in _met
     if type(request.b) is not tuple and (found := ladder_for(request, threads, Call)):
-        return _Resized(request, *found)
-    return Call(request, threads)
+        call: Call = _Resized(request, *found, is_new)
+    else:
+        call = Call(request, threads, hurry=is_new and len(_calls) >= FEW_PLANS)
+    if not call.is_provisional:
+        _calls[key] = call
+        if len(_calls) > _MAX_PLANS:
+            _calls.popitem(last=False)
+    elif len(_met) < 16 * _MAX_PLANS:
+        _met.add(mark)
+    else:
+        _met.clear()
+    return call
 
 
 def forget_plans() -> None:
-    global _plans
-    planned.cache_clear()
+    for table in (_calls, _met, pool.shortcuts):
+        table.clear()
     ladders.cache_clear()
-    pool.shortcuts.clear()
-    _plans = count()
 
 
 system.at_fork(after_in_child=forget_plans)  # planning again starts the child's workers

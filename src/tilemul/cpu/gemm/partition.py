@@ -24,7 +24,8 @@ _SPLITS, _MAX_SPLITS, _LONG_SPLIT_CYCLES = 32, 512, 500_000
 _MAX_SPLITS_BYTES = 8 << 20
 
 
-def partition(strategy: Strategy, most_threads: int) -> Partition:
+def partition(strategy: Strategy, most_threads: int, quickly: bool = False) -> Partition:
+    """`quickly` gives a small result one task for each thread, without a search."""
     problem = strategy.problem
     m, k, n, count = problem.m, problem.k, problem.n, problem.matrices
     a, b, result = (tensor.dtype.size for tensor in problem.tensors[:3])
@@ -36,7 +37,12 @@ def partition(strategy: Strategy, most_threads: int) -> Partition:
         splits = ceil_div(k, split)
         columns = even_share(n, ceil_div(n, ceil_div(threads, splits)), strategy.tile_columns)
         return Partition(threads, 1, m, columns, split, cycles)
-    rows, columns = _rectangle(strategy, threads, cycles / strategy.total_cycles)
+    if not quickly or m > _most_rows(strategy) or max(m, 64) * n > _MAX_ACC:
+        rows, columns = _rectangle(strategy, threads, cycles / strategy.total_cycles)
+    elif m >= n:
+        rows, columns = round_up(ceil_div(m, threads), strategy.tile_rows), n
+    else:
+        rows, columns = m, round_up(ceil_div(n, threads), strategy.column_unit)
     if problem.triangle:  # the grid pairs a long task with a short one
         pieces = round_up(
             ceil_div(m, min(rows, _most_rows(strategy))), 2 * threads if threads > 1 else 1

@@ -63,7 +63,7 @@ class GemmPlanner:
             strategy.problem,
             Scratch(),
         )
-        self.partition = tasks = partition(strategy, most_threads)
+        self.partition = tasks = partition(strategy, most_threads, general)
         self.shifted = strategy.shifted
         self.block_k = min(strategy.block_k, round_up(tasks.k, 16))
         self.acc_k = self.problem.packing.block_k if self.problem.packing else self.block_k

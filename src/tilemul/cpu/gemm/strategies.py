@@ -21,6 +21,7 @@ _TILE_CYCLES = 12  # to enter and leave a tile, besides its loads and stores
 _CALL_CYCLES = 55  # for the macrokernel to call a kernel
 _NEAR = 4 * CACHE_LINE  # the prefetcher follows a stride up to here as if it were a stream
 _MOST_LEVEL2 = 2 << 20  # a larger one is shared among cores
+_FROM_PANELS = Reads()
 _WIDE = 1024  # rows and columns of a result from which a copy of a is repaid
 _NARROW = 64  # a result with more rows and columns than this fills any vector well
 _DOT_BLOCK_BYTES = 16 << 10  # of a strip of a: half a level-1 cache
@@ -103,10 +104,12 @@ class Strategies:
         self.m, self.k, self.n = problem.m, problem.k, problem.n
         a, b = problem.tensors[:2]
         self.a = layout_of_operand(isa, a, self.m, self.k)
-        self.b = layout_of_operand(isa, b.transposed(), self.n, self.k)
+        self.b: OperandLayout = (
+            problem.packing.layout
+            if problem.packing
+            else layout_of_operand(isa, b.transposed(), self.n, self.k)
+        )
         self.folded = bool(a.folds or b.folds)
-        if problem.packing:
-            self.b = problem.packing.layout
         self.multiplied = self.a.dtype, self.b.dtype
         if problem.precision == "bfloat16" and {*self.multiplied} <= {FLOAT32, BFLOAT16}:
             self.multiplied = BFLOAT16, BFLOAT16
@@ -183,25 +186,32 @@ class Strategies:
         ready &= not (instruction.has_tile_registers and decode)
         if ready:
             yield False, block_k, Reads(1, decode)
+        if b.order == "lines" and not (
+            b.byte_swapped or b.folded or instruction.has_tile_registers
+        ):
+            yield from ((False, *way) for way in self.ways_in_place(block_k, lanes, depth, decode))
         if not ready or decode:
-            yield True, block_k, Reads()
-        if b.order != "lines" or b.byte_swapped or b.folded or instruction.has_tile_registers:
-            return
-        ragged = self.n % lanes > 0
+            yield True, block_k, _FROM_PANELS
+
+    def ways_in_place(
+        self, block_k: int, lanes: int, depth: int, decode: float
+    ) -> Iterator[tuple[int, Reads]]:
+        """For a b that lies in rows."""
+        b, ragged = self.b, self.n % lanes > 0
         reads = Reads(1.5 * depth, decode + 0.8 * (depth - 1), ragged + depth // 4 * 2)
         if ragged and b.dtype.size < self.isa.masked_from:
             reads = reads._replace(decode=reads.decode + 3 * depth / ceil_div(self.n, lanes))
         if self.is_near(self.b_step):
-            yield False, block_k, reads
+            yield block_k, reads
         elif STREAMS < self.m <= 4 * STREAMS and lanes * b.dtype.size >= CACHE_LINE:
             if not self.folded:  # a tile uses its cache lines up, so rows of b may collide
-                yield False, min(block_k, 4 * STREAMS), reads
+                yield min(block_k, 4 * STREAMS), reads
         elif self.m <= 2 * STREAMS:  # more strips would each miss the level-1 cache again
             reads = reads._replace(loads=reads.loads * (1 + (self.b_step % 1024 == 0)))
             if self.b_step * self.k <= self.caches.level2:
-                yield False, block_k, reads._replace(loads=reads.loads + 0.5)
+                yield block_k, reads._replace(loads=reads.loads + 0.5)
             if not self.folded:
-                yield False, round_up(STREAMS, UNROLL * depth), reads
+                yield round_up(STREAMS, UNROLL * depth), reads
 
     def along_k(self) -> Iterator[Strategy]:
         """Dot products of lines that run along K: the way where a result has few columns."""
@@ -210,7 +220,7 @@ class Strategies:
         dtype, span = instruction.operand, isa.lanes(instruction.operand)
         # Both operands pass once, but a row of tiles streams better than a column of strips.
         steps = (1.1 if m <= n else 1.8) * ceil_div(self.k, span)
-        if self.is_hopeless(m * n * (steps * least_cycles(instruction, Reads()) + 3)):
+        if self.is_hopeless(m * n * (steps * least_cycles(instruction, _FROM_PANELS) + 3)):
             return
         reads = Reads(1.5, 0.3 * (self.b.dtype != dtype))
         tile = best_tile(isa, instruction, m, n, reads)
@@ -227,7 +237,7 @@ class Strategies:
             left = self.packed_a(dtype, "k")
         if not is_ready(self.b, ceil_div(m, tile.rows)):
             right = Feed(self.b, dtype, True, self.cycles_to_copy(self.b, dtype, self.b_step, n))
-            reads = Reads()
+            reads = _FROM_PANELS
         block_k = even_share(self.k, _DOT_BLOCK_BYTES // (tile.rows * dtype.size), 4 * span)
         block_k = round_up(block_k, isa.vector) if self.folded else block_k
         cycles = steps * step_cycles(instruction, m, n, tile, reads)

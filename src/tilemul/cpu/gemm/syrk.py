@@ -20,13 +20,15 @@ _MIRRORED_ROWS = 32  # in a task
 
 def may_be_symmetric(problem: Problem) -> bool:
     """It is, if a and b also start at one address."""
+    if problem.m != problem.n:
+        return False
     a, b, result, *inputs = problem.tensors
     plain = problem.matrices == 1 and not (
         problem.packing or problem.selection or problem.types.checked
     )
     large = problem.operations >= _LEAST_OPERATIONS and min(problem.m, problem.k) >= _LEAST_SIDE
     uniform = result.column == result.dtype.size and not any(x.row or x.column for x in inputs)
-    return plain and large and uniform and problem.m == problem.n and a == b.transposed()
+    return plain and large and uniform and a == b.transposed()
 
 
 def halved(isa: Isa, problem: Problem, whole: Program, most_threads: int) -> Program:

@@ -28,6 +28,8 @@ _LONGEST_RUN, _LONGEST_SUM = 2048, 1 << 22  # that stay accurate, and answer sig
 _TASK_ACC = 4096  # that wait in the level-1 cache for the epilogue
 _TRANSPOSED_SIDE = 64
 _MOST_SPLIT_ACC, _MOST_SPLITS = 256, 64
+_STEP_CYCLES = 2.8  # for a vector of products, at least
+_MOST_GENERAL_CYCLES = 20_000  # for which gathering every lane is quicker than compiling
 _FAR = 8 << 20  # bytes
 
 
@@ -46,8 +48,14 @@ class Loops(NamedTuple):
         return self.summed[-1] if self.along_k else self.columns
 
 
-def cheapest(isa: Isa, problem: Problem) -> Loops | None:
-    return min(ways(isa, problem), key=lambda loops: loops.cycles, default=None)
+def cheapest(isa: Isa, problem: Problem, bar: float) -> Loops | None:
+    """If it takes fewer cycles than `bar`."""
+    if _STEP_CYCLES * problem.matrices * problem.m * problem.k * problem.n > bar * isa.lanes(
+        problem.types.acc
+    ):
+        return None
+    best = min(ways(isa, problem), key=lambda loops: loops.cycles, default=None)
+    return best if best and best.cycles < bar else None
 
 
 def ways(isa: Isa, problem: Problem) -> Iterable[Loops]:
@@ -150,7 +158,7 @@ class _Ways:
         passes = self.problem.k / min(loops.summed[-1].size, STREAMS) if loops.streams else 1
         lanes, runs = self.lanes, self.results * self.problem.k / along.size
         gathers = sum(along.strides[i] not in (0, self.sizes[i]) for i in (0, 1))
-        step = 2.8 + 0.7 * lanes * gathers + 2.2 * (self.problem.types.acc.kind == "c")
+        step = _STEP_CYCLES + 0.7 * lanes * gathers + 2.2 * (self.problem.types.acc.kind == "c")
         step += 1.2 * loops.along_k
         cycles = runs * (ceil_div(along.size, lanes) * step + 3 * (along.size % lanes > 0))
         cycles += 7 * runs if loops.along_k else 2 * passes * self.results / lanes
@@ -187,8 +195,10 @@ class _Ways:
         return lines - total / CACHE_LINE + 4.7 * min(total / run, lines) * (size > _FAR)
 
 
-def plan(isa: Isa, problem: Problem, loops: Loops, most_threads: int) -> Program:
+def plan(isa: Isa, problem: Problem, loops: Loops, most_threads: int, general: bool) -> Program:
     batch, rows, columns = loops.batch, loops.rows, loops.columns
+    if general := general and loops.cycles < _MOST_GENERAL_CYCLES:
+        loops = loops._replace(summed=loops.summed or [Dim(1, (0, 0))])
     placing = problem._replace(
         batch=tuple(axis.size for axis in batch),
         m=rows.size,
@@ -230,6 +240,8 @@ def plan(isa: Isa, problem: Problem, loops: Loops, most_threads: int) -> Program
     a, b = (
         Access.of(problem.tensors[i]._replace(column=along.strides[i]), along.size) for i in (0, 1)
     )
+    if general:
+        a, b = (x._replace(columns="any") for x in (a, b))
     vectors = 1 if loops.along_k or "any" in (a.columns, b.columns) else 4
     kernel = LoopsKernel(a, b, acc, len(loops.summed), loops.along_k, vectors, loops.streams)
     step = grid_step(kernel, record, [constant(rows.size), *slots_of(problem)], tasks, scratch)

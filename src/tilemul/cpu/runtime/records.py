@@ -4,8 +4,9 @@ A record's layout is a NamedTuple. `encode` writes one, and generated code reads
 `Record`, by the same names. A field is an int, a kernel, a list, or another record.
 """
 
-from array import array
+import struct
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, Protocol, cast
 
 from ...jit.ir import I64, POINTER, Function, Module, Operand, Value
@@ -29,28 +30,33 @@ def encode(record: Iterable[Any], address_of: Callable[[Kernel], int]) -> bytes:
     table become 0."""
     words: list[int] = []
     tables: list[tuple[int, Table]] = []
-    addresses: dict[int, int] = {}  # by identity, since hashing a kernel takes a microsecond
+    last_kernel, address, put = None, 0, words.append  # hashing a kernel takes a microsecond
 
     def add(fields: Iterable[Any]) -> None:
+        nonlocal last_kernel, address
         for field in fields:
             if (kind := type(field)) is int or kind is bool:
-                words.append(field)
-            elif kind is list or field is None:
+                put(field)
+            elif field is None or kind is list:
                 if field:
                     tables.append((len(words), field))
-                words.append(0)
-            elif "generate" not in kind.__dict__:
-                add(field)
+                put(0)
+            elif field is last_kernel:
+                put(address)
+            elif _is_kernel(kind):
+                last_kernel, address = field, address_of(field)
+                put(address)
             else:
-                if id(field) not in addresses:
-                    addresses[id(field)] = address_of(field)
-                words.append(addresses[id(field)])
+                add(field)
 
     add(record)
     for at, table in tables:  # which grows, as tables hold records
         words[at] = 8 * (len(words) - at)
         add(table)
-    return array("q", words).tobytes()
+    return struct.pack(f"{len(words)}q", *words)
+
+
+_is_kernel: Callable[[type], bool] = cache(lambda kind: hasattr(kind, "generate"))
 
 
 class Record:
