@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .files.load import load as load
     from .files.safetensors import save as save
     from .interop.dlpack import device_of as device_of
+    from .ops.attention import attention as attention
     from .ops.conv import conv1d as conv1d
     from .ops.conv import conv2d as conv2d
     from .ops.einsum import einsum as einsum
@@ -42,6 +43,7 @@ _NAMES = {
     "cpu.runtime.pool": ("get_num_threads", "set_num_threads"),
     "files.load": ("load",),
     "files.safetensors": ("save",),
+    "ops.attention": ("attention",),
     "ops.conv": ("conv1d", "conv2d"),
     "ops.einsum": ("einsum",),
     "ops.matmul": ("matmul",),

@@ -93,6 +93,8 @@ def test_many_callers_at_once_from_the_first_compilation(tmp_path):
         "matmul(ones(2000, 10**7), ones(10**7, 2000))",
         "matmul(ones(10**12), ones(10**12))",
         "matmul(ones(10**5, 1, 10**7), ones(10**5, 10**7, 1))",
+        "attention(ones(300, 64), ones(10**10, 64), ones(10**10, 64))",
+        "attention(ones(1, 64), ones(10**12, 64), ones(10**12, 64))",
         "topk(ones(2000, 1000), ones(1000, 10**9), 5)",
         "einsum('aij,jib', ones(2000, 3000, 3000), ones(3000, 3000, 2000))",
         "conv2d(ones(64, 1000, 1000), tm.pack_filter(ones(16, 64, 31, 31)))",

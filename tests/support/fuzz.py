@@ -15,6 +15,7 @@ from functools import cache
 
 import ml_dtypes  # noqa: F401  # which teaches NumPy the narrow floats' names
 import numpy as np
+from reference import attended
 
 import tilemul as tm
 
@@ -106,7 +107,9 @@ class Case:
         return x
 
     def run(self):
-        operation = self.kind.choice([self.matmul] * 4 + [self.conv] * 3 + [self.einsum, self.topk])
+        operation = self.kind.choice(
+            [self.matmul] * 4 + [self.conv] * 3 + [self.einsum, self.topk, self.attention]
+        )
         tm.set_num_threads(self.size.choice([1, 2, 5]))
         operation()
         for x, memory, before in self.fenced:
@@ -310,6 +313,48 @@ class Case:
             order = np.argsort(-scores if largest else scores, -1, stable=True)
             np.testing.assert_array_equal(indices, order[:, :k])
             np.testing.assert_array_equal(values, np.take_along_axis(scores, indices, -1))
+
+    def attention(self):
+        kind, size = self.kind, self.size
+        dtype = kind.choice(["float32", "float32", "float64", "bfloat16", "float16"])
+        stored = kind.choice([dtype, dtype, "float16"])
+        groups, group, m = (
+            size.randint(1, 2),
+            size.choice([1, 1, 2, 3]),
+            size.choice([1, self.length(150)]),
+        )
+        n, depth, width = (
+            size.choice([self.length(), self.length(300), self.length(1500)]),
+            self.length(),
+            self.length(),
+        )
+        q = self.tensor((2, groups * group, m, depth), dtype)
+        k, v = (self.tensor((size.randint(1, 2), groups, n, x), stored) for x in (depth, width))
+        options = {
+            "scale": 0.25,
+            "softcap": kind.choice([None, None, 3.0]),
+            "causal": size.random() < 0.5,
+        }
+        options["window"] = (
+            size.choice([None, size.randint(1, n + 9)]) if options["causal"] else None
+        )
+        if mask_type := kind.choice([None, "bool", "float32", "float64"]):
+            shape = kind.choice([(n,), (2, 1, 1, n), (m, n), (groups * group, m, n), (m, 1)])
+            options["mask"] = self.tensor(shape, mask_type)
+            if mask_type != "bool":
+                self.small.append(options["mask"])
+        out = None if kind.random() < 0.5 else self.tensor((*q.shape[:-1], width), dtype)
+        precision = kind.choice([None, None, "bfloat16"])
+        is_rough = q.itemsize == 2 or (precision and dtype != "float64")
+        for _ in self.turns():
+            before, result = (
+                np.copy(out),
+                tm.attention(q, k, v, out=out, precision=precision, **options),
+            )
+            if out is not None:
+                result, out[...] = out.copy(), before
+            tolerance = 0.02 if is_rough else 1e-5 if dtype == "float32" else 1e-13
+            np.testing.assert_allclose(exact(result), attended(q, k, v, **options), 0, tolerance)
 
 
 def exact(x):

@@ -61,6 +61,37 @@ def assert_product(actual, a, b, scale=1, bias=0, residual=0, activation=None):
     assert np.all(error <= bound), f"off by {np.max(error / (bound + 1e-300)):.3g} times the bound"
 
 
+def attended(q, k, v, mask=None, causal=False, window=None, scale=None, softcap=None):
+    """Attention. Whatever sees a value that is not finite is NaN."""
+    if q.ndim == k.ndim == v.ndim == 2:
+        return attended(q[None], k, v, mask, causal, window, scale, softcap)[0]
+    q, k, v = (wide(x).reshape((1, *x.shape)[-max(3, x.ndim) :]) for x in (q, k, v))
+    k, v = (np.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    lead, (m, depth), n = (
+        np.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v))),
+        q.shape[-2:],
+        k.shape[-2],
+    )
+    with np.errstate(all="ignore"):
+        scores = q @ k.mT * (max(depth, 1) ** -0.5 if scale is None else scale)
+        scores = softcap * np.tanh(scores / softcap) if softcap else scores
+        bias = (
+            0.0
+            if mask is None
+            else np.where(mask, 0, -np.inf)
+            if mask.dtype == bool
+            else wide(mask)
+        )
+        age = np.arange(m)[:, None] + n - m - np.arange(n)
+        seen = (bias != -np.inf) & ((age >= 0) | (not causal)) & (age < (window or np.inf))
+        seen = np.broadcast_to(seen, (*lead, m, n))
+        scores = np.where(seen, scores + bias, -np.inf)
+        weights = np.where(seen, np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf)), 0)
+        total = np.where(seen.any(-1, keepdims=True), weights.sum(-1, keepdims=True), 1)
+        finite = np.isfinite(v)
+        return np.where(seen @ ~finite, np.nan, weights @ np.where(finite, v, 0)) / total
+
+
 def _stepped(x):
     big = np.full([2 * size + 1 for size in x.shape], _poison(x.dtype), x.dtype)
     view = big[(*[slice(1, None, 2)] * x.ndim, ...)]

@@ -67,6 +67,32 @@ class Selection(NamedTuple):
     down: bool = False  # whether the product was transposed, so that it is of each column
 
 
+class Attention(NamedTuple):
+    """A problem with this is `softmax(a @ b) @ v`. Its inputs are v, and then any mask.
+
+    The batch's last axis is the heads that share their keys. K is the depth of a and b, and N that
+    of v and the result.
+    """
+
+    keys: int
+    causal: bool
+    window: int  # or 0
+    scale: float
+    softcap: float  # or 0
+
+    def pairs(self, queries: int) -> int:
+        """Of a query and a key, that `causal` and `window` leave."""
+
+        def triangle(side: int) -> int:
+            return max(side, 0) * (max(side, 0) + 1) // 2
+
+        if not self.causal:
+            return queries * self.keys
+        hidden = self.keys - (self.window or self.keys)
+        seen = triangle(self.keys) - triangle(self.keys - queries)
+        return seen - triangle(hidden) + triangle(hidden - queries)
+
+
 class Problem(NamedTuple):
     batch: tuple[int, ...]
     m: int
@@ -80,6 +106,7 @@ class Problem(NamedTuple):
     precision: str | None = None  # what the operands may be rounded to
     window: Window | None = None  # a convolution's
     selection: Selection | None = None
+    attention: Attention | None = None
     triangle: bool = False  # whether what lies above the diagonal may be left out
     rows_vary: bool = False  # whether `m` is only the most rows, and each launch says how many
 
@@ -90,6 +117,8 @@ class Problem(NamedTuple):
     @property
     def operations(self) -> int:
         """A real multiply and an add are two."""
+        if self.attention:
+            return 2 * self.matrices * self.attention.pairs(self.m) * (self.k + self.n)
         return (8 if self.types.acc.kind == "c" else 2) * self.matrices * self.m * self.k * self.n
 
     def transposed(self) -> "Problem":

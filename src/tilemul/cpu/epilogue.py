@@ -21,7 +21,7 @@ from .runtime.records import Kernel, Record, Table
 from .target import vectors
 from .target.caches import CACHE_LINE, FAR
 from .target.isa import Isa
-from .target.vectors import Access, first_lanes, in_order, load, scatter, store, transpose
+from .target.vectors import Access, first_lanes, load, transpose
 
 _TRANSPOSED_ROWS = 256
 # Short rows share their masks and their bias in groups. Long ones are better stored one by one.
@@ -267,11 +267,9 @@ class _Strided:
         )
 
     def write(self, row: Value, column: Value, vector: Value, count: Value | None) -> None:
-        address, stored = self.at(row, column), in_order(vector, self.access.byte_swapped)
-        if self.access.columns == "unit":
-            store(self.isa, address, stored, count)
-        else:
-            scatter(address, self.column_stride, stored, count)
+        vectors.write(
+            self.isa, self.access, self.at(row, column), self.column_stride, vector, count
+        )
 
     def prefetch(self, row: Value, column: Value, lanes: int) -> None:
         if self.access.columns == "unit" and not self.access.repeats:

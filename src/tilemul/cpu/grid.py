@@ -12,7 +12,7 @@ from ..core.dtypes import DType
 from ..core.problem import Problem
 from ..jit.ir import I64, POINTER, Module, Operand, Value, Variable
 from .runtime.program import Binding, Scratch, Step, Summary, slot
-from .runtime.records import Kernel, Table
+from .runtime.records import Kernel, Record, Table
 from .runtime.scheduler import MAX_ARGUMENTS
 from .runtime.task import Task
 from .target.isa import Isa
@@ -99,11 +99,11 @@ def runs(first: Value, count: Value, size: Value) -> Iterator[tuple[Value, Value
 
 
 class GridTask(Task):
-    """Finds its piece. Its record has a `grid` and an `epilogue`."""
+    """Finds its piece. Its record has a `grid`, and may have an `epilogue`."""
 
     def __init__(self, module: Module, layout: Any) -> None:
         super().__init__(module, layout)
-        self.grid, self.epilogue = grid, _ = self.record.grid, self.record.epilogue
+        self.grid = grid = self.record.grid
         self.tensors = self.context.pointer("arguments") + 8
         self.bases, self.m, rest = self.tensors, self.argument(0).to(I64), Variable(self.index)
         self.column = take(rest, grid.column_tasks) * grid.task_columns
@@ -121,6 +121,10 @@ class GridTask(Task):
         self.split = take(rest, grid.splits)
         self.first_item = rest.value * grid.task_items
         self.end_item = (self.first_item + grid.task_items).at_most(grid.items)
+
+    @property
+    def epilogue(self) -> Record:
+        return self.record.epilogue
 
     def base(self, tensor: int) -> Value:
         return (self.bases + 8 * tensor).load(POINTER)

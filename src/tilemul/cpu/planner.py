@@ -19,6 +19,10 @@ def plan(isa: Isa, problem: Problem, threads: int, general: bool = False) -> Pro
         from .conv import plan as conv
 
         return conv.plan(isa, problem, problem.window, threads)
+    if problem.attention:
+        from .attention import plan as attention
+
+        return attention.plan(isa, problem, threads)
     if problem.selection:
         from .topk import plan as topk
 

@@ -111,20 +111,24 @@ class Call:
     """Its methods take `data` in the problem's order: a, b, the result, the epilogue's inputs."""
 
     last_slots: tuple[int, ...] = ()  # which follow those
+    has_epilogue = True
     is_provisional = False  # whether it is not kept, since its form may never come again
 
     def __init__(
         self, request: Request, threads: int, rows_vary: bool = False, hurry: bool = False
     ) -> None:
         self.request, self.threads, self.library = request, threads, request.a[0]
-        self.statement = problem, _, _, self.result, self.layouts = state(request)
+        self.statement = problem, _, lowering, self.result, self.layouts = state(request)
+        self.has_epilogue = lowering.has_epilogue
         self.engine, self.types = engine_for(request, threads), problem.types
         if request.out is None and not problem.selection:
             self.allocate = self.library.allocator(self.result)
         self.launch: Launch = _nothing
         if 0 in self.layouts[RESULT].shape:
             return
-        if hurry and not (problem.packing or problem.window or problem.selection):
+        if hurry and not (
+            problem.packing or problem.window or problem.selection or problem.attention
+        ):
             is_cpu = type(self.engine) is CpuEngine
             self.is_provisional = is_cpu and problem.operations < _MANY_OPERATIONS
         problem = problem._replace(rows_vary=True) if rows_vary else problem
@@ -171,7 +175,9 @@ class Call:
         request, result, reaches = self.request, self.layouts[RESULT], []
         hidden = False, bool(request.packing), False, *[x[0] is SCALARS for x in request.inputs]
         for i, layout in enumerate(self.layouts):
-            same = i >= RESULT and layout.strides == result.strides
+            same = (
+                i == RESULT or (i > RESULT and self.has_epilogue)
+            ) and layout.strides == result.strides
             same = same and layout.dtype.size == result.dtype.size
             reaches.append((0, 0, False) if hidden[i] else (*layout.extent, same))
         return reaches

@@ -327,9 +327,9 @@ class _EpilogueOnly(Product):
     def __init__(self, types: Arithmetic) -> None:
         self.name, self.types = "matmul", types
 
-    def lower(self, a: Layout, b: Layout, weights: Weights | None) -> Lowering:
+    def lower(self, a: Layout, b: Layout, weights: Weights | None, *inputs: Layout) -> Lowering:
         shape = ProductLowering(a, b)
-        shape.types = self.types
+        shape.arithmetic = lambda *_: self.types  # type: ignore[method-assign]
         return shape
 
 

@@ -20,7 +20,7 @@ from ..weights.packed import Packed
 from .call import Call, observers, perform
 from .engines import CpuLaunch
 from .lowering.operation import Operation
-from .tracing import Recording, record
+from .tracing import Recording
 from .zero_points import out_offset
 
 _MAX_SHORTCUTS = 4096
@@ -59,7 +59,7 @@ def dispatch(
     if (result := pool.repeat(*seen)) is not None:
         return result
 
-    steps = record(scale, bias, residual, activation, epilogue, out_offset(out_zero))
+    steps = operation.record(scale, bias, residual, activation, epilogue, out_offset(out_zero))
     rest, a, b, out_dtype, steps = prepare(
         operation, a, b, out_dtype, steps, (a_zero, b_zero), out, precision
     )

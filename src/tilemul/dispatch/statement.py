@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, cast
 from ..core import stores
 from ..core.layout import Layout
 from ..core.problem import RESULT, Matrices, Problem
-from ..core.promotion import arithmetic
 from ..interop.library import SCALARS, Form
 from ..interop.tensors import layout_of
 from .lowering.operation import Lowering, Operation
@@ -43,20 +42,19 @@ def state(request: Request) -> Statement:
         b = layout_of(cast(Form, request.b), b_name)
     if (axes := max(len(a.shape), len(b.shape))) > MAX_AXES:
         raise ValueError(f"an operand has {axes} axes, and the limit is {MAX_AXES}")
-    lowering = request.operation.lower(a, b, weights)
+    inputs = [layout_of(*named) for named in zip(request.inputs, request.names, strict=True)]
+    lowering = request.operation.lower(a, b, weights, *inputs)
     if len(lowering.visible) > MAX_AXES:
         raise ValueError(
             f"the result has {len(lowering.visible)} axes, and the limit is {MAX_AXES}"
         )
-    inputs = [layout_of(*named) for named in zip(request.inputs, request.names, strict=True)]
     out = request.out and layout_of(request.out, "out")
     if out and request.out_dtype not in (None, out.dtype):
         raise TypeError(f"out_dtype is {request.out_dtype.name}, but out is {out.dtype.name}")
 
-    types = lowering.types or arithmetic(
-        *(a.dtype, b.dtype, lowering.k, request.expression, tuple(x.dtype for x in inputs)),
-        asked=out.dtype if out else request.out_dtype,
-        formatted=weights is not None and weights.formatted,
+    asked, formatted = out.dtype if out else request.out_dtype, bool(weights and weights.formatted)
+    types = lowering.arithmetic(
+        request.expression, tuple(x.dtype for x in inputs), asked, formatted
     )
     if request.expression.offset and (types.result.kind not in "iu" or types.result.size > 4):
         raise TypeError(
@@ -78,14 +76,7 @@ def state(request: Request) -> Statement:
     if math.prod(filter(None, full)) * types.result.size > _MAX_BYTES:
         raise MemoryError(f"no memory for a result of shape {lowering.visible}")
 
-    layouts = [lowering.a, lowering.b, placed]
-    for layout, name in zip(inputs, request.names, strict=True):
-        if not (spread := lowering.spread(layout, name)):
-            raise ValueError(
-                f"{name} has shape {layout.shape}, which does not broadcast "
-                f"to the result's {lowering.visible}"
-            )
-        layouts.append(lowering.viewed(spread))
+    layouts = [lowering.a, lowering.b, placed, *map(lowering.placed, inputs, request.names)]
     by_value = [False] + [form[0] is SCALARS for form in request.inputs]
     tensors = (*lowering.operands(), *map(Matrices.of, layouts[RESULT:], by_value))
     spec = request.store and request.store[0]

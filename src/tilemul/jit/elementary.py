@@ -10,6 +10,9 @@ _LN2_HIGH = {32: 0.693359375, 64: 0.6931471803691238}
 _LN2_LOW = {32: -2.1219444005469057e-4, 64: 1.9082149292705877e-10}
 _FRACTION_BITS = {32: 23, 64: 52}
 _BIAS = {32: 127, 64: 1023}
+# Minimax fits of 2^x from -0.5 to 0.5, right to 1e-7 and 1e-4.
+_POWER = (1, 0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.00132647272)
+_ROUGH_POWER = (1, 0.693282928, 0.242210969, 0.0550089309)
 _LONGEST_PRODUCT = 64  # each factor adds to the error
 
 
@@ -46,6 +49,19 @@ class Elementary:
         # Two factors, because 2^n alone may overflow, or be subnormal.
         half = n >> 1
         return (rest + 1) * self._two_to(half) * self._two_to(n - half)
+
+    def weight(self, x: Value, rough: bool = False) -> Value:
+        """exp for a softmax: x is not positive, and what would be subnormal is 0. If `rough`, it is
+        only as exact as bfloat16."""
+        if self.double:
+            return self.exp(x)
+        x, log2e = x.at_least(-self.bias * math.log(2)), 1 / math.log(2)
+        shift = x.like(1.5 * 2.0**self.fraction + self.bias)  # which leaves 2^n's exponent
+        shifted = x.times_plus(log2e, shift)
+        rest: Value = polynomial(
+            x.times_plus(log2e, shift - shifted), _ROUGH_POWER if rough else _POWER
+        )
+        return rest * (shifted.view(self.integer) << self.fraction).view(self.real)
 
     def expm1(self, x: Value) -> Value:
         n, rest = self._reduce(x.at_least(-40))

@@ -235,6 +235,13 @@ class Value:
         name = f"llvm.vector.reduce.{operation}.{self.type.suffix}"
         return self.function.call(self.type.vector(0), name, self)
 
+    def folded(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """Every lane becomes all the lanes combined, in a fixed order."""
+        x, lanes = self, self.type.lanes
+        for stage in reversed(range(lanes.bit_length() - 1)):
+            x = combine(x, x.shuffle(i ^ 1 << stage for i in range(lanes)))
+        return x
+
     def any(self) -> "Value":
         return self.reduce("or")
 

@@ -8,7 +8,7 @@ from ...jit.ir import Module, Value, Variable
 from ..target.caches import CACHE_LINE
 from ..target.instructions import settled, zero_acc
 from ..target.isa import Instruction, Isa
-from ..target.vectors import exchange, load
+from ..target.vectors import add_lanes, load
 from .microkernel import Band, apart, update
 
 
@@ -71,14 +71,5 @@ def _generate(module: Module, isa: Isa, spec: DotMicrokernel) -> None:
             )
             vectors = [sum(rest, one) for one, *rest in zip(first, *others, strict=True)]
             for i in range(0, spec.columns, lanes):
-                pieces.append((row, i, _add_lanes(vectors[i : i + lanes]), None))
+                pieces.append((row, i, add_lanes(vectors[i : i + lanes]), None))
         band.keep(acc, pieces, band.continued)
-
-
-def _add_lanes(vectors: list[Value]) -> Value:
-    """Lane i of the result is the sum of vector i's lanes, in one order however many there are."""
-    count, lanes = len(vectors), vectors[0].type.lanes
-    for stage in range(lanes.bit_length() - 1):
-        pairs = zip(vectors[0::2], [*vectors[1::2], vectors[-1]], strict=False)
-        vectors = [low + high for low, high in (exchange(x, y, 1 << stage) for x, y in pairs)]
-    return vectors[0].shuffle(range(count))

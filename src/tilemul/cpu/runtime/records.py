@@ -63,6 +63,7 @@ class Record:
     """`record.name` loads a word, or is the record that lies there."""
 
     def __init__(self, layout: Any, address: Value) -> None:
+        assert not layout or {"address", *vars(Record)}.isdisjoint(layout._fields)
         self._layout, self.address = layout, address
 
     def __getattr__(self, name: str) -> "_Field":

@@ -1,6 +1,6 @@
 """Loading and storing vectors: whole, in part or strided, and never past an operand's page."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ...core.dtypes import DType
@@ -124,6 +124,17 @@ def read(
     return convert(isa, in_order(stored, access.byte_swapped), access.dtype, dtype)
 
 
+def write(
+    isa: Isa, access: Access, address: Value, stride: Value, vector: Value, count: Value | None
+) -> None:
+    """A vector that has the tensor's type already."""
+    stored = in_order(vector, access.byte_swapped)
+    if access.columns == "unit":
+        store(isa, address, stored, count)
+    else:
+        scatter(address, stride, stored, count)
+
+
 def interleave(vectors: list[Value]) -> Value:
     """Lane 0 of each vector, then lane 1 of each, and so on; their number is a power of two."""
     depth, (_, bits, lanes) = len(vectors), vectors[0].type
@@ -169,3 +180,22 @@ def transpose(rows: list[Value]) -> list[Value]:
         for i in (i for i in range(lanes) if not i & span):
             rows[i], rows[i + span] = exchange(rows[i], rows[i + span], span)
     return rows
+
+
+def add_lanes(vectors: list[Value]) -> Value:
+    """Lane i of the result is the sum of vector i's lanes, in one order however many there are."""
+    count, lanes = len(vectors), vectors[0].type.lanes
+    for stage in range(lanes.bit_length() - 1):
+        pairs = zip(vectors[0::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [low + high for low, high in (exchange(x, y, 1 << stage) for x, y in pairs)]
+    return vectors[0].shuffle(range(count))
+
+
+def spans(length: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+    """Code to cover a length, written twice: gives each vector's start, and the last one's
+    count."""
+    function, whole = length.function, length & -lanes
+    with function.loop(0, whole, lanes) as at:
+        yield at, None
+    with function.when(whole < length):
+        yield whole, length - whole

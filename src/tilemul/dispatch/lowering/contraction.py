@@ -22,7 +22,7 @@ class Contraction(Operation):
         a, b, result = map(set, self.terms)
         self.has_lone_labels = bool((a ^ b) - result)
 
-    def lower(self, a: Layout, b: Layout, weights: Weights | None) -> Lowering:
+    def lower(self, a: Layout, b: Layout, weights: Weights | None, *inputs: Layout) -> Lowering:
         return ContractionLowering(self, a, b, weights)
 
     def labels(self, a: tuple[int, ...], b: tuple[int, ...]) -> Sequence[Sequence[str]]:

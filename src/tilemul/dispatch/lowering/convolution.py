@@ -66,7 +66,7 @@ class Convolution(Operation):
         sides = (_each(x, "padding", 2) for x in _each(padding, "padding", self.axes))
         return [[0, 0], *([_number(x, "padding", 0) for x in pair] for pair in sides)][-2:]
 
-    def lower(self, a: Layout, b: Layout, weights: Weights | None) -> Lowering:
+    def lower(self, a: Layout, b: Layout, weights: Weights | None, *inputs: Layout) -> Lowering:
         return _ConvolutionLowering(self, a, b, weights)
 
     def labels(self, a: tuple[int, ...], b: tuple[int, ...]) -> Sequence[Sequence[str]]:

@@ -5,10 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from ...core.dtypes import DType
+from ...core.expression import Expression
 from ...core.formats import Weights
 from ...core.layout import Layout
 from ...core.problem import Matrices, Problem
-from ...core.promotion import Arithmetic
+from ...core.promotion import Arithmetic, arithmetic
+from ..tracing import record
 
 
 class Lowering(ABC):
@@ -22,7 +24,7 @@ class Lowering(ABC):
     b: Layout
     visible: tuple[int, ...]  # the result's shape, as the caller sees it
     takes_stores = True
-    types: Arithmetic | None = None  # if they do not follow from the operands
+    has_epilogue = True  # whether each input is read only at the place that is being written
 
     def __str__(self) -> str:
         count = math.prod(self.batch)
@@ -46,6 +48,24 @@ class Lowering(ABC):
         """One of the epilogue's inputs in the visible shape, if it can have that."""
         return layout.broadcast_to(self.visible)
 
+    def placed(self, layout: Layout, name: str) -> Layout:
+        """An input as (*batch, rows, columns)."""
+        if not (spread := self.spread(layout, name)):
+            raise ValueError(
+                f"{name} has shape {layout.shape}, which does not broadcast "
+                f"to the result's {self.visible}"
+            )
+        return self.viewed(spread)
+
+    def arithmetic(
+        self,
+        expression: Expression,
+        inputs: tuple[DType, ...],
+        asked: DType | None,
+        formatted: bool,
+    ) -> Arithmetic:
+        return arithmetic(self.a.dtype, self.b.dtype, self.k, expression, inputs, asked, formatted)
+
     def operands(self) -> tuple[Matrices, Matrices]:
         return Matrices.of(self.a), Matrices.of(self.b)
 
@@ -59,9 +79,10 @@ class Operation(ABC):
 
     name: str  # empty for a product that only serves another call
     operands = ("a", "b")
+    record = staticmethod(record)  # its inputs, from `scale`, `bias`, `residual` and so on
 
     @abstractmethod
-    def lower(self, a: Layout, b: Layout, weights: Weights | None) -> Lowering:
+    def lower(self, a: Layout, b: Layout, weights: Weights | None, *inputs: Layout) -> Lowering:
         """Raises ValueError if the operands do not fit. `weights` describe `b`, if it is packed."""
 
     @abstractmethod

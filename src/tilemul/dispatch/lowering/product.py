@@ -13,7 +13,7 @@ class Product(Operation):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def lower(self, a: Layout, b: Layout, weights: Weights | None) -> Lowering:
+    def lower(self, a: Layout, b: Layout, weights: Weights | None, *inputs: Layout) -> Lowering:
         if weights and weights.filter and self.name:
             raise TypeError("b is a packed filter, which is for conv1d or conv2d")
         return ProductLowering(a, b)

@@ -13,7 +13,7 @@ class Search(Product):
     def __init__(self, k: int, largest: bool) -> None:
         self.name, self.k, self.largest = "topk", k, largest
 
-    def lower(self, a: Layout, b: Layout, weights: Weights | None) -> Lowering:
+    def lower(self, a: Layout, b: Layout, weights: Weights | None, *inputs: Layout) -> Lowering:
         super().lower(a, b, weights)
         return _SearchLowering(self, a, b)
 

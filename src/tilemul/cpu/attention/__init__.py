@@ -1,0 +1,1 @@
+"""Fused attention: one pass over blocks of keys, with a running softmax."""
