@@ -60,7 +60,7 @@ def test_old_settings_and_ties():
 def test_an_old_model_opens_before_tilemul_is_imported():
     code = "import sys, torch; print(len(torch.load(sys.argv[1], weights_only=False)))"
     command = [sys.executable, "-c", code, DATA / "models-0.2.0.pt"]
-    assert int(subprocess.check_output(command, cwd=DATA.parent)) == 4
+    assert int(subprocess.check_output(command, cwd=DATA.parent / "support")) == 4
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -2,7 +2,6 @@
 
 import threadpoolctl
 
-from .cpu.runtime import pool
 
 
 class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
@@ -12,10 +11,14 @@ class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
     filename_prefixes = ("_multiarray_umath",)
 
     def get_num_threads(self) -> int:
+        from .cpu.runtime import pool
+
 
         return pool.get_num_threads()
 
     def set_num_threads(self, num_threads: int) -> None:
+        from .cpu.runtime import pool
+
 
         pool.set_num_threads(max(1, min(num_threads, pool.MAX_THREADS)))
 

@@ -72,6 +72,9 @@ class ndarray:
         host = self.host.reshape(*shape)
         return ndarray(host) if np.shares_memory(host, self.host) else put(host)
 
+    def copy(self):
+        return put(self.host.copy(), self.device.id)
+
     T = property(lambda self: ndarray(self.host.T))
 
 

@@ -113,7 +113,7 @@ def openvino_request(
     openvino, _ = import_openvino()
     model = openvino.Core().compile_model(openvino.Model(results, parameters), "CPU", settings)
     request = model.create_infer_request()
-    request.set_input_tensors([openvino_tensor(x) for x in given])
+    request.set_input_tensors(dict(enumerate(map(openvino_tensor, given))))
 
     def seen(_: Any, _kept: Any = given) -> Array:
         last = request.get_output_tensor(len(results) - 1)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from . import cases, corners, gpu, layers, models, science, search
+from . import attention, cases, corners, gpu, layers, models, science, search
 from .contenders import PLAIN
 from .quantised import QUANTISED
 from .race import Contenders, Timed
@@ -29,6 +29,9 @@ SUITES = {
     "winograd": Suite(("tf32",), layers.THREE_BY_THREE, layers.drawn, layers.CONTENDERS),
     "search": Suite(
         ("float32", "float16", "int8"), search.SEARCHES, search.drawn, search.CONTENDERS
+    ),
+    "attention": Suite(
+        ("float32", "bfloat16"), attention.CASES, attention.drawn, attention.CONTENDERS
     ),
     "einsum": Suite(("float32",), science.CONTRACTIONS, science.drawn, science.CONTENDERS),
     "complex": Suite(

@@ -9,7 +9,6 @@ import typer
 from typer import Argument, Option
 
 from .. import __version__
-from ..cpu.runtime import pool
 
 app = typer.Typer(
     help="The matrix unit of any machine: what it can do, and how near a product comes to that.",
@@ -195,6 +194,8 @@ def _listed(names: str | None) -> list[str]:
 def _use(threads: int | None) -> None:
 
     if threads:
+        from ..cpu.runtime import pool
+
         pool.set_num_threads(threads)
 
 

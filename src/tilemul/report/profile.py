@@ -27,7 +27,7 @@ class Profile(text.Shown, Sequence[Entry]):
         self._helping: dict[int, float] = {}  # by thread, the time of products that serve a call
         self._lock = threading.RLock()
         self._analysis = cache(lambda call: analyse(call.request, call.threads))
-        self._traffic = cache(lambda call: call.statement.traffic[1])
+        self._traffic = cache(_kept_bytes)
 
     def __enter__(self) -> "Profile":
         observers.append(self._observe)
@@ -84,6 +84,12 @@ class Profile(text.Shown, Sequence[Entry]):
         title = f"{len(self)} call{'s' * (len(self) != 1)}, {text.duration(total)} in kernels"
         columns = "call,shape,types,>calls,>time,>each,bound,>of roofline"
         return text.table(title, columns, map(row, groups))
+
+
+def _kept_bytes(call: Call) -> int:
+    """Of what a model holds between calls: weights, or attention's keys and values."""
+    _, b, _, *inputs = call.statement.traffic
+    return b + (inputs[0] if call.statement.problem.attention else 0)
 
 
 def profile() -> Profile:
