@@ -3,7 +3,6 @@
 import threadpoolctl
 
 
-
 class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
     user_api = "blas"
     internal_api = "tilemul"
@@ -13,12 +12,10 @@ class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
     def get_num_threads(self) -> int:
         from .cpu.runtime import pool
 
-
         return pool.get_num_threads()
 
     def set_num_threads(self, num_threads: int) -> None:
         from .cpu.runtime import pool
-
 
         pool.set_num_threads(max(1, min(num_threads, pool.MAX_THREADS)))
 

@@ -8,7 +8,7 @@ from ...core.dtypes import BFLOAT16
 from ...core.problem import Problem
 from ..gemm.microkernel import Microkernel, Strides
 from ..gemm.operands import OperandLayout
-from ..gemm.register_tile import MANY, MAX_SIDE, Reads, best_tile
+from ..gemm.register_tile import MAX_SIDE
 from ..grid import Grid, Partition, grid_step, plain_summary, slots_of
 from ..runtime.program import (
     Program,
@@ -28,7 +28,7 @@ from . import decode, prefill
 from .task import MASK, Heads, K, Operands, Q, Row, V, Walk
 
 _MOST_DECODED_ROWS = 64  # of single queries' heads; of longer ones, half a vector
-_MOST_ROWS = 256  # of a task, whose queries and accumulators stay in the level-2 cache
+_MOST_ROWS = 512  # of a task, whose queries and accumulators stay in the level-2 cache
 _SPLIT_TASKS, _LEAST_SPLIT = 64, 512  # what a few items are split into; keys that repay merging
 _MOST_SCRATCH = 4 << 20
 _ROW_BYTES = size_of(Row)
@@ -131,9 +131,9 @@ def _plan_prefill(
 def _widths(
     isa: Isa, instruction: Instruction, columns: int, key_row: int, value_row: int
 ) -> Table:
-    """For each number of vectors up to the best tile's."""
+    """For each number of vectors in a panel."""
     operand, unit = instruction.operand, instruction.acc.size
-    widest = best_tile(isa, instruction, MANY, MANY, Reads(widest=4)).vectors
+    widest = isa.registers // 8  # lengths are often powers of two
     b = OperandLayout(
         operand, "panels", False, widest * isa.lanes(instruction.acc), instruction.depth
     )

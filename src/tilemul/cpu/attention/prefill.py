@@ -8,12 +8,14 @@ of a task's panels.
 
 import math
 from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
-from ...jit.ir import BIT, I32, U32, Module, Operand, Value, Variable
+from ...jit.ir import BIT, I32, POINTER, U32, Module, Operand, Value, Variable
 from ..gemm.microkernel import Strides
 from ..grid import Grid
 from ..runtime.records import Kernel, Record, Table, size_of
+from ..target.caches import CACHE_LINE
 from ..target.isa import Instruction, Isa
 from ..target.vectors import spans, transpose
 from .task import MASK, AttentionTask, Heads, K, Operands, Q, V, normaliser
@@ -75,7 +77,14 @@ class _Task(AttentionTask):
                 self.start_vector(row)
             first = (self.query(0).stop - heads.window).at_least(0) // BLOCK * BLOCK
             end = self.query(self.rows).stop
+            following = self.locate(item + 1)
             with function.loop(first, end, BLOCK) as start:
+                self.ahead = [
+                    (start + BLOCK < end).select(
+                        self.key(x, start + BLOCK), (following + 8 * x).load(POINTER)
+                    )
+                    for x in (K, V)
+                ]
                 self.block(start, (end - start).at_most(BLOCK))
                 with function.when(start + BLOCK < end):
                     self.leave_if_stopped()
@@ -267,8 +276,10 @@ class _Task(AttentionTask):
             self.add_infinities(scores, acc, start, count)
 
         (scores + count * self.pitch).store(self.zero.like(-math.inf))  # to complete a pair
-        added = Variable(self.zero)
+        added, (ahead, stride) = Variable(self.zero), self.share_to_fetch(row)
         with function.loop(0, count, 2) as key:
+            for i, line in product((0, 1), (0, 1)):
+                (ahead + ((key + i) * stride + line * CACHE_LINE)).prefetch(level=2)
             pair = ((scores + (key + i) * self.pitch).load(self.real) for i in (0, 1))
             weights = [self.elementary.weight(score - new, self.depth > 1) for score in pair]
             added.value += weights[0] + weights[1]
@@ -277,6 +288,22 @@ class _Task(AttentionTask):
                     self.as_step(weights[i:][: self.depth])
                 )
         total.store(earlier.times_plus(fade, added.value))
+
+    def share_to_fetch(self, row: Value) -> tuple[Value, Value]:
+        """While it weighs this block, each vector of queries fetches two cache lines of each key,
+        or of each value, in the next. Gives the first one's address, and the stride."""
+        turn = row // self.lanes
+        is_key, offset = (turn & 1).equals(0), turn // 2 * (2 * CACHE_LINE)
+        sizes = (
+            x * self.operands.tensors[i].dtype.size
+            for x, i in ((self.heads.depth, K), (self.heads.value_depth, V))
+        )
+        is_due = offset < is_key.select(*sizes)
+        start, stride = (
+            is_key.select(*self.ahead),
+            is_key.select(self.heads.k.row, self.heads.v.row),
+        )
+        return is_due.select(start + offset, self.scores), is_due.select(stride, 0)
 
     def biases_of(self, row: Value, start: Value, count: Value) -> Callable[[Value], Value]:
         """A function that gives the mask of a key, along this vector of queries."""
