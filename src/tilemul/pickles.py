@@ -1,6 +1,6 @@
 """The only names that tilemul's pickles hold, and those that version 0.2.0's hold.
 
-The three constructors' names and arguments are a stored format. Each finds its code when it is
+The constructors' names and arguments are a stored format. Each finds its code when it is
 called, so that code may move, and importing this module costs nothing.
 """
 
@@ -36,6 +36,11 @@ def weight(
     make = resolve_name("tilemul.torch.parameter:parameter")
     vars(made := make(values, inputs_first, like, strides, requires_grad)).update(attributes)
     return made
+
+
+def compiled_forward(module: Any) -> Any:
+    """The `forward` of a module that was accelerated with `compile=True`."""
+    return resolve_name("tilemul.torch.compiling:CompiledForward")(module)
 
 
 def _old_weight(values: Any, inputs_first: bool, dtype: Any, device: str) -> Any:

@@ -3,6 +3,7 @@
 A back end supplies `Real`: its own value type, with Python's operators, and the methods below.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -52,17 +53,30 @@ def relu6(x: Real, _: Primitives) -> Real:
     return x.at_least(0).at_most(6)
 
 
+def _tail(t: Real, on: Primitives) -> Real:
+    """Q(t), where it is not negligible."""
+    if on.double:
+        inverse = 1 / (t + 4)
+        return polynomial((t - 4) * inverse, _SCALED_TAIL) * inverse * on.exp(t * t * -0.5)
+    tail = polynomial(t, _TAIL_ROOT)
+    for _ in range(3):
+        tail = tail * tail
+    return tail
+
+
 def gelu(x: Real, on: Primitives) -> Real:
     """x (1 - Q(x)), as relu(x) - |x| Q(|x|), which cancels nowhere."""
     t = abs(x)
-    if on.double:
-        inverse = 1 / (t + 4)
-        tail = polynomial((t - 4) * inverse, _SCALED_TAIL) * inverse * on.exp(t * t * -0.5)
-    else:
-        tail = polynomial(t, _TAIL_ROOT)
-        for _ in range(3):
-            tail = tail * tail
+    tail = _tail(t, on)
     return x.at_least(0) - (t < (40 if on.double else 5.6)).select(t * tail, 0)
+
+
+def erf(x: Real, on: Primitives) -> Real:
+    """1 - 2 Q(x sqrt 2), or near 0, where that would cancel, its series."""
+    t = (abs(x) * math.sqrt(2)).at_most(40 if on.double else 5.6)
+    terms = [(-1) ** i / math.factorial(i) / (i + 0.5) / math.sqrt(math.pi) for i in range(12)]
+    series = x * polynomial(x * x, terms if on.double else terms[:6])
+    return (abs(x) < 0.5).select(series, on.copysign(1 - 2 * _tail(t, on), x))
 
 
 def sigmoid(x: Real, on: Primitives) -> Real:

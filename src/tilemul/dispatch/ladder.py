@@ -43,7 +43,7 @@ def ladder_for(
     forms: list[Any] = [form and _without_rows(form, lead) for form in (a, out, *inputs)]
     if not (rows := math.prod(lead)) or False in forms or (out and not _has_rows_apart(forms[1])):
         return None
-    ladder = ladders(threads, operation, b, out_dtype, precision, expression, *forms)
+    ladder = ladders(plan, threads, operation, b, out_dtype, precision, expression, *forms)
 
     def rung(rows: int) -> Any:
         if rows not in ladder.rungs:

@@ -5,7 +5,7 @@ It uses only what a `Value` can do without control flow, so Triton's values serv
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 from ..core.dtypes import FLOAT64, INT32, UINT64, DType
 from ..core.expression import Expression
@@ -98,16 +98,20 @@ def _evaluate(
             kind, *source = expression.steps[uses[1]]
             scalar = numbers[source[0]] if kind == "input" else None
             value = elementary.power(number(uses[0]), number(uses[1]), scalar)
-        elif operation in _ON_BOOLS:
-            value = _ON_BOOLS[operation](*map(truth, uses))
-        elif operation in _ON_NUMBERS:
-            value = _ON_NUMBERS[operation](*map(number, uses))
-        elif operation in DERIVED:
-            value = DERIVED[operation](number(uses[0]), elementary)
         else:
-            value = getattr(elementary, operation)(*map(number, uses))
+            value = operate(operation, *map(truth if operation in _ON_BOOLS else number, uses))
         values.append(value)
     return number(-1)
+
+
+def operate(operation: str, *values: Value) -> Value:
+    """One step on values of one type. On integers, logic is bit by bit."""
+    if function := _ON_BOOLS.get(operation) or _ON_NUMBERS.get(operation):
+        return function(*values)
+    elementary = Elementary(64 if values[0].type.bits == 64 else 32)
+    if operation in DERIVED:
+        return cast(Value, DERIVED[operation](values[0], elementary))
+    return cast(Value, getattr(elementary, operation)(*values))
 
 
 def _outside(x: Value, steps: DType, result: DType) -> Value:

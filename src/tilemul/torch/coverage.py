@@ -6,6 +6,7 @@ from rich.console import RenderableType
 from torch import nn
 
 from ..report import text
+from .compiling import fallbacks_of
 from .layers import Swapped, format_of, kind_of
 from .survey import Survey
 
@@ -16,7 +17,8 @@ def _was_skipped(module: Any) -> bool:
 
 class Summary(text.Shown):
     """Each module that has parameters is in `swapped`, with its format, or in `left`, with the
-    reason. `covered` is the share of the parameters' values that are the swapped modules'."""
+    reason. `covered` is the share of the parameters' values that are the swapped modules'.
+    `fallbacks` counts the operators that PyTorch still runs in the graphs captured so far."""
 
     def __init__(self, model: nn.Module) -> None:
         survey = Survey(model, [x for x in model.modules() if _was_skipped(x)])
@@ -33,12 +35,14 @@ class Summary(text.Shown):
                 self.left[name] = survey.reasons.get(name, usual)
             elif any(x is not None for x in module._parameters.values()):
                 self.left[name] = f"tilemul has no {type(module).__name__}"
+        self.fallbacks: dict[str, int] = dict(fallbacks_of(model))
         sizes = {id(x): x.numel() for x in model.parameters() if not nn.parameter.is_lazy(x)}
         self.covered: float = sum(sizes.get(x, 0) for x in held) / max(1, sum(sizes.values()))
 
     def __rich__(self) -> RenderableType:
         rows = [(name, format, "") for name, format in self.swapped.items()]
         rows += [(name, "left alone", reason) for name, reason in self.left.items()]
+        rows += [(name, "fallback", f"PyTorch runs {n}") for name, n in self.fallbacks.items()]
         counts = f"{len(self.swapped)} swapped, {len(self.left)} left alone"
         return text.table(f"{counts}: {self.covered:.1%} covered", "module,weights,why", rows)
 

@@ -15,6 +15,7 @@ from ..dispatch.request import check_precision
 from ..weights.codes import format_name
 from ..weights.pack import PACK_FORMATS
 from ..weights.packed import PLAIN_FORMATS, Packed
+from .compiling import compile_in_place
 from .layers import Swapped, has_inputs_first, kind_of, swapped_class
 from .operators import as_tensor
 from .parameter import PackedWeight, attributes_of, holding
@@ -23,7 +24,12 @@ from .values import Form, Values, packed_from
 
 
 def accelerate(
-    model: Any, weights: Any = None, precision: str | None = None, skip: Iterable[str] = ()
+    model: Any,
+    weights: Any = None,
+    precision: str | None = None,
+    skip: Iterable[str] = (),
+    *,
+    compile: bool = False,
 ) -> Any:
     """Swaps the model's linear and convolution layers for tilemul's, in place, and returns it.
 
@@ -33,6 +39,7 @@ def accelerate(
             what `tilemul.load` gives, whose tensors then replace the model's of the same names.
         precision: As for `matmul`.
         skip: Names of modules to leave alone.
+        compile: Whether inference runs the whole model as native programs, from its first call.
 
     `summary(model)` shows what was swapped. After an error, the model is as it was.
     """
@@ -49,6 +56,8 @@ def accelerate(
         if kind_of(type(module)):
             module.skipped_by_tilemul = True
     _release_memory(model)
+    if compile:
+        compile_in_place(model)
     return model
 
 

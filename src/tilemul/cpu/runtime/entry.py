@@ -12,7 +12,7 @@ from ...interop.dlpack import DLTensor
 from ...jit.ir import F64, I32, I64, POINTER, U8, Function, Module, Operand, Value, Variable
 from .interpreter import WRITEABLE, ArrayFields, Interpreter
 from .records import Record
-from .scheduler import FIRST_SLOT, MAX_ARGUMENTS, Pool
+from .scheduler import FIRST_SLOT, Pool
 from .task import STOPPED
 
 # The arguments of `signature` and `repeat` start with so many tensors, numbers or Nones, of which
@@ -112,7 +112,7 @@ def _generate_launch(module: Module) -> None:
     """`launch(program, *data)` takes arrays, floats and ints, and says whether it overflowed."""
     builtin = _Builtin(module, "launch")
     function = builtin.function
-    slots = function.reserve(I64, FIRST_SLOT + MAX_ARGUMENTS)
+    slots = function.emit(POINTER, f"alloca i64, {builtin.count + FIRST_SLOT}")
     with function.loop(1, builtin.count) as i:
         item = builtin.argument(i)
         value = function.choose(

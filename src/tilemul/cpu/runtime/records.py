@@ -5,6 +5,7 @@ A record's layout is a NamedTuple. `encode` writes one, and generated code reads
 """
 
 import struct
+from array import array
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, Protocol, cast
@@ -41,6 +42,8 @@ def encode(record: Iterable[Any], address_of: Callable[[Kernel], int]) -> bytes:
                 if field:
                     tables.append((len(words), field))
                 put(0)
+            elif kind is array:  # a record that has been encoded already
+                words.extend(field)
             elif field is last_kernel:
                 put(address)
             elif _is_kernel(kind):

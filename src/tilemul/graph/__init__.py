@@ -1,0 +1,1 @@
+"""Whole models as graphs, which run as native programs. It knows no framework."""

@@ -1,0 +1,77 @@
+"""`torch.compile(..., backend="tilemul")`."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..reports import reports
+from .capture import Capture
+from .stages import Outdated
+
+_log = logging.getLogger("tilemul")
+
+
+def backend(graph: Any, inputs: list[Any], report: Counter[str] | None = None) -> Any:
+    """Gives a function that computes what Dynamo's graph does, and counts fallbacks in `report`."""
+    if report is None:
+        report = Counter()
+        if parameters := [x for x in inputs if isinstance(x, torch.nn.Parameter)]:
+            reports.setdefault(parameters[0], []).append(report)
+    try:
+        native, fallbacks = _captured(graph, inputs)
+    except Exception:  # running it as it is gives the right result, or PyTorch's own error
+        _log.debug("a graph is left to PyTorch", exc_info=True)
+        report.update(_operators(graph))
+        return graph.forward
+    report.update(fallbacks)
+
+    def run(*arguments: Any) -> Any:
+        try:
+            return native(*arguments)
+        except Outdated:
+            return graph.forward(*arguments)
+
+    return run
+
+
+def _examples(nodes: Any) -> list[Any]:
+    return [x.meta.get("example_value") for x in nodes if isinstance(x, torch.fx.Node)]
+
+
+def _modes() -> tuple[Any, ...]:
+    return (
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.get_autocast_dtype("cpu"),
+    )
+
+
+def _captured(graph: Any, inputs: list[Any]) -> tuple[Callable[..., Any], Counter[str]]:
+    *nodes, output = graph.graph.nodes
+    for x in _examples(tree_leaves(output.args)):
+        if getattr(x, "grad_fn", None):
+            raise NotImplementedError("it has a gradient")
+    examples = _examples(x for x in nodes if x.op == "placeholder")
+    fake_mode = next((x.fake_mode for x in examples if hasattr(x, "fake_mode")), None)
+    capture = Capture(fake_mode := fake_mode or detect_fake_mode())
+    with torch.inference_mode(), fake_mode, enable_python_dispatcher():
+        pairs = sorted(enumerate(examples), key=lambda pair: isinstance(pair[1], torch.Tensor))
+        held = [capture.schedule.function.placeholder(f"x{i}") for i in range(len(inputs))]
+        fakes = {i: capture.argument(example, inputs[i], held[i]) for i, example in pairs}
+        capture.schedule.open_stage()
+        with capture:
+            results = graph.forward(*(fakes[i] for i in range(len(inputs))))
+        outputs = tree_map(capture.held, results)
+    return capture.schedule.finish(outputs), capture.fallbacks
+
+
+def _operators(graph: Any) -> list[str]:
+    calls = (x for x in graph.graph.nodes if x.op.startswith("call"))
+    computing = (x for x in calls if isinstance(x.meta.get("example_value"), torch.Tensor))
+    return [getattr(x.target, "__name__", str(x.target)) for x in computing]

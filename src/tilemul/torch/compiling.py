@@ -1,0 +1,99 @@
+"""`accelerate(compile=True)`: a `forward` that runs through Dynamo and tilemul's back end."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import pickles
+from . import private
+from .layers import kind_of
+from .reports import reports
+
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would be missed
+    "specialize_float": True,  # or each norm's epsilon would be an input
+    "cache_size_limit": 64,  # graphs for one function: sizes of 1, and each flag, have their own
+}
+
+
+class CompiledForward:
+    """Stands in a module's own attributes, and so serves `module(x)` and `module.forward(x)`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.fallbacks = module, Counter[str]()
+
+    @property
+    def __wrapped__(self) -> Any:
+        """For code that reads the signature, as `generate` does."""
+        return type(self.module).forward.__get__(self.module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__code__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.compiled_forward, (self.module,)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        module = self.module
+        if torch.compiler.is_compiling() or not _is_inference(module):
+            return type(module).forward(module, *arguments, **named)
+        with self._settings():
+            return self._compiled(module, *arguments, **named)
+
+    @cached_property
+    def _compiled(self) -> Any:
+        from .compiler.backend import backend
+
+        # Dynamo keeps graphs on a function's code. With its own, a model's go when it does.
+        own = FunctionType(_forward.__code__.replace(), globals())
+        return torch.compile(own, backend=partial(backend, report=self.fallbacks), dynamic=True)
+
+    @staticmethod
+    def _settings() -> Any:
+        import torch._dynamo
+
+        return torch._dynamo.config.patch(_SETTINGS)
+
+
+def _forward(module: nn.Module, /, *arguments: Any, **named: Any) -> Any:
+    return type(module).forward(module, *arguments, **named)
+
+
+def _is_inference(module: nn.Module) -> bool:
+    """Training, and whatever watches PyTorch's operators, need them one by one."""
+    if module.training or private.dispatch_modes() or private.is_transformed():
+        return False
+    if private.is_tracing():
+        return False
+    return not (torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters()))
+
+
+def entries(module: nn.Module) -> Iterator[nn.Module]:
+    """The modules that other code calls: the model, and each model of Transformers within it."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    if type(module).forward is nn.Module.forward:  # a list or a dictionary of modules
+        for child in module.children():
+            yield from entries(child)
+    elif not kind_of(type(module)):  # a lone layer is one call already
+        yield from (x for x in module.modules() if x is module or isinstance(x, base))
+
+
+def compile_in_place(model: nn.Module) -> None:
+    for module in entries(model):
+        vars(module).setdefault("forward", CompiledForward(module))
+
+
+def fallbacks_of(model: nn.Module) -> Counter[str]:
+    """In the graphs of its own `forward`s, and in those that `torch.compile` has made of it."""
+    forwards = (vars(module).get("forward") for module in model.modules())
+    found = [x.fallbacks for x in forwards if type(x) is CompiledForward]
+    found += [report for x in model.parameters() for report in reports.get(x, ())]
+    return sum(found, Counter())
