@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from . import attention, cases, corners, gpu, layers, models, science, search
+from . import attention, cases, corners, decoders, gpu, layers, models, science, search
 from .contenders import PLAIN
 from .quantised import QUANTISED
 from .race import Contenders, Timed
@@ -41,6 +41,7 @@ SUITES = {
     "dask": Suite(("float32", "float16", "int8"), science.CHUNKED, science.drawn, science.LAZY),
     "corners": Suite(corners.TYPES, corners.CORNERS, corners.drawn, corners.CONTENDERS, seed=0),
     "models": Suite(("float32", "int8"), models.RUNS, models.drawn, models.CONTENDERS),
+    "decoders": Suite(("float32", "int8"), decoders.PASSES, decoders.drawn, decoders.CONTENDERS),
 }
 GPU_SUITES = {
     "cuda": Suite(("bfloat16",), gpu.PRODUCTS, gpu.drawn, gpu.CONTENDERS),

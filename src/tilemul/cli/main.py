@@ -108,7 +108,7 @@ def bench(
         str | None,
         Option(
             help="Any of matmul, weights, conv, winograd, search, einsum, complex, gram, dask, "
-            "corners, models and limits; all of those, which takes an hour; or cuda and cuda8. "
+            "corners, models, decoders and limits; all of those, which takes an hour; or cuda and cuda8. "
             "By default, a few products."
         ),
     ] = None,

@@ -33,8 +33,8 @@ _met: set[int] = (
     set()
 )  # forms that came once, as hashes, which the garbage collector need not visit
 
-# Each is told of every call that ends, with its data and its kernels' seconds.
-observers: list[Callable[["Call", tuple[Any, ...], float], None]] = []
+# Each is told of every `Call` that ends, and each `Sweep` of a graph, with its data and seconds.
+observers: list[Callable[[Any, tuple[Any, ...], float], None]] = []
 
 
 def check_offset(steps: Recording, result: DType) -> None:

@@ -121,7 +121,7 @@ class Plan:
 
 
 class _Part(NamedTuple):
-    job: Request | Sweep
+    job: Any
     steps: list[Step]
     workspace: int
     b: Binding

@@ -33,7 +33,7 @@ class Tensor(NamedTuple):
 
 
 class Launch(NamedTuple):
-    job: Request | Sweep
+    job: Any  # a `Request` or a `Sweep`
     tensors: tuple[Tensor, ...]  # for its program's slots
 
 

@@ -53,8 +53,8 @@ def fold_constants(outputs: Sequence[Node]) -> list[Node]:
         if node.operation not in ELEMENTWISE:
             return node
         *_, last = inputs = [unexpanded(x) for x in node.inputs]
-        if node.operation == "cast" and last.dtype == BOOL and (x := _value(last)) is not None:
-            return nodes.expand(nodes.number(x, node.dtype), node.shape)
+        if node.operation == "cast" and last.dtype == BOOL and _value(last) is not None:
+            return nodes.expand(nodes.number(last.options, node.dtype), node.shape)
         if node.operation == "greater_equal" and _is_position(inputs[0]) and _value(last) == 0:
             return nodes.expand(nodes.number(True, BOOL), node.shape)
         neutral = {"multiply": 1, "logical_and": 1 if node.dtype == BOOL else -1}

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from ..core.devices import TensorCore
 from ..core.dldevice import CUDA, DLDevice
+from ..core.formula import REDUCTIONS, Sweep
 from ..core.outline import Outline, Roofline
 from ..cpu import describe, host, planner
+from ..cpu.peak.limits import limits
 from ..cuda import discovery
 from ..cuda import plan as gpu
 from ..dispatch.request import Request
@@ -102,6 +104,21 @@ def analyse(request: Request, threads: int, on: TensorCore | None = None) -> Ana
         types += f", precision {request.precision}"
     name, shape = request.operation.name, str(statement.lowering)
     return Analysis(name, shape, types, core, problem.operations, sum(traffic), outline)
+
+
+def analyse_sweep(sweep: Sweep) -> Analysis:
+    """Of a compiled model's step on the row kernel."""
+    core, operations = describe.tensor_core(), [term.operation for term in sweep.formula]
+    named = [x for x in dict.fromkeys(operations) if x in (*REDUCTIONS, "gather")]
+    name = ", ".join(named) or ("copy" if len(operations) == 1 else "element-wise")
+    outline = _idle(core)._replace(
+        kernel=f"{host.isa().name} row kernel",
+        instruction="vector arithmetic",
+        peak=core.peaks["float32"] * 1e12 / 2,  # few steps are a multiply and an add at once
+        bandwidth=limits().bandwidth,
+    )
+    shape, types = " x ".join(map(str, sweep.space)), sweep.result.dtype.name
+    return Analysis(name, shape, types, core, sweep.operations, sweep.traffic, outline)
 
 
 def _idle(core: TensorCore) -> Outline:

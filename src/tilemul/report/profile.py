@@ -8,11 +8,12 @@ from typing import Any
 
 from rich.console import RenderableType
 
+from ..core.formula import Sweep
 from ..cpu.runtime import pool
 from ..dispatch.call import Call, observers
 from ..interop.tensors import address_of
 from . import text
-from .analysis import Entry, analyse
+from .analysis import Analysis, Entry, analyse, analyse_sweep
 from .plot import roofline_plot
 
 
@@ -21,12 +22,12 @@ class Profile(text.Shown, Sequence[Entry]):
 
     def __init__(self) -> None:
         # Each call, its seconds, and the bytes that had passed since its b was last used.
-        self._records: list[tuple[Call, float, int | None]] = []
+        self._records: list[tuple[Call | Sweep, float, int | None]] = []
         self._passed = 0
         self._last_used: dict[int, int] = {}
         self._helping: dict[int, float] = {}  # by thread, the time of products that serve a call
         self._lock = threading.RLock()
-        self._analysis = cache(lambda call: analyse(call.request, call.threads))
+        self._analysis = cache(_analysis)
         self._traffic = cache(_kept_bytes)
 
     def __enter__(self) -> "Profile":
@@ -37,8 +38,11 @@ class Profile(text.Shown, Sequence[Entry]):
     def __exit__(self, *_: object) -> None:
         observers.remove(self._observe)
 
-    def _observe(self, call: Call, data: tuple[Any, ...], seconds: float) -> None:
+    def _observe(self, call: Call | Sweep, data: tuple[Any, ...], seconds: float) -> None:
         with self._lock:
+            if isinstance(call, Sweep):  # it reads what the step before has just written
+                self._records.append((call, seconds, 0))
+                return
             seconds += self._helping.pop(threading.get_ident(), 0)
             if not call.request.operation.name:
                 self._helping[threading.get_ident()] = seconds
@@ -56,7 +60,7 @@ class Profile(text.Shown, Sequence[Entry]):
             return [self._entry(*record) for record in self._records[index]]
         return self._entry(*self._records[index])
 
-    def _entry(self, call: Call, seconds: float, reach: int | None) -> Entry:
+    def _entry(self, call: Call | Sweep, seconds: float, reach: int | None) -> Entry:
         """Weights come from the cache that could have kept them since their last use."""
         return self._analysis(call).entry(seconds, self._passed if reach is None else reach)
 
@@ -84,6 +88,10 @@ class Profile(text.Shown, Sequence[Entry]):
         title = f"{len(self)} call{'s' * (len(self) != 1)}, {text.duration(total)} in kernels"
         columns = "call,shape,types,>calls,>time,>each,bound,>of roofline"
         return text.table(title, columns, map(row, groups))
+
+
+def _analysis(call: Call | Sweep) -> Analysis:
+    return analyse_sweep(call) if isinstance(call, Sweep) else analyse(call.request, call.threads)
 
 
 def _kept_bytes(call: Call) -> int:

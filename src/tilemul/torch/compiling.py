@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -27,6 +27,7 @@ class CompiledForward:
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.fallbacks = module, Counter[str]()
+        self._compiled: Any = None
 
     @property
     def __wrapped__(self) -> Any:
@@ -45,22 +46,19 @@ class CompiledForward:
         module = self.module
         if torch.compiler.is_compiling() or not _is_inference(module):
             return type(module).forward(module, *arguments, **named)
-        with self._settings():
+        self._compiled = self._compiled or self._compile([*arguments, *named.values()])
+        with torch._dynamo.config.patch(_SETTINGS):
             return self._compiled(module, *arguments, **named)
 
-    @cached_property
-    def _compiled(self) -> Any:
+    def _compile(self, arguments: list[Any]) -> Any:
         from .compiler.backend import backend
 
         # Dynamo keeps graphs on a function's code. With its own, a model's go when it does.
         own = FunctionType(_forward.__code__.replace(), globals())
-        return torch.compile(own, backend=partial(backend, report=self.fallbacks), dynamic=True)
-
-    @staticmethod
-    def _settings() -> Any:
-        import torch._dynamo
-
-        return torch._dynamo.config.patch(_SETTINGS)
+        # A picture's sides seldom change, and are slow to capture as symbols until they do.
+        has_pictures = any(torch.is_tensor(x) and x.ndim > 3 for x in arguments)
+        reporting = partial(backend, report=self.fallbacks)
+        return torch.compile(own, backend=reporting, dynamic=None if has_pictures else True)
 
 
 def _forward(module: nn.Module, /, *arguments: Any, **named: Any) -> Any:

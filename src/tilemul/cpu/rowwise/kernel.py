@@ -79,8 +79,8 @@ class RowKernel(NamedTuple):
                 for place, value in zip(places, moved, strict=True):
                     place.value = value
             bases = [x.value for x in places]
-            with function.loop(0, length) as i:
-                row.run(row.moved(bases, innermost, i))
+            with function.loop(0, length) as step:
+                row.run(row.moved(bases, innermost, step))
 
 
 class _Axis(NamedTuple):
@@ -97,7 +97,7 @@ class _Place(NamedTuple):
     """Where a vector is, and the terms that have been computed for it."""
 
     addresses: list[Value]
-    count: Value | None  # of its lanes that are inside the space, unless all are
+    live: Value | None  # how many of its lanes are inside the space, unless all are
     known: ChainMap[int, Value]
 
 
@@ -197,8 +197,8 @@ class _Row:
         total = Variable(self.function.constant(neutral, element.vector(self.spec.lanes)))
         for within in self._sweep(place, use):
             x = self._spread(self.value(use, within).to(element))
-            if self.spec.sweeps_columns and within.count is not None:
-                x = first_lanes(within.count, self.spec.lanes).select(x, neutral)
+            if self.spec.sweeps_columns and within.live is not None:
+                x = first_lanes(within.live, self.spec.lanes).select(x, neutral)
             total.value = combine(total.value, x)
             if operation == "cumsum":
                 self._store(total.value.to(held), within)
@@ -221,15 +221,15 @@ class _Row:
         offset, element = self._offset(tensor, indices, place), element_of(dtype)
         if offset.type.lanes:
             offset = offset + steps
-            if place.count is not None:
-                offset = first_lanes(place.count, lanes).select(offset, 0)
+            if place.live is not None:
+                offset = first_lanes(place.live, lanes).select(offset, 0)
             places = (address + offset).to(POINTER)
             bits = self.function.vector([places.lane(i).load(element) for i in range(lanes)])
         elif access.columns == "zero":
             bits = (address + offset).to(POINTER).load(element)
         else:
             start = (address + offset).to(POINTER)
-            bits = vectors.read(self.isa, access, start, stride, lanes, place.count, dtype)
+            bits = vectors.read(self.isa, access, start, stride, lanes, place.live, dtype)
         return terms.loaded(self.isa, bits, dtype)
 
     def _offset(self, tensor: int, indices: list[Value], place: _Place) -> Value:
@@ -239,8 +239,8 @@ class _Row:
             index = index.to(I64)
             outside = (index < 0) | (index >= size)
             offset = offset + outside.select(0, index) * stride
-            if index.type.lanes and place.count is not None:
-                outside &= first_lanes(place.count, self.spec.lanes)
+            if index.type.lanes and place.live is not None:
+                outside &= first_lanes(place.live, self.spec.lanes)
             self.task.report(outside.any() if index.type.lanes else outside)
         return offset
 
@@ -253,4 +253,4 @@ class _Row:
         else:
             vector, stride = self._spread(value), self.inner[0].strides[_RESULT]
             vector = terms.stored(self.isa, vector, dtype)
-            vectors.write(self.isa, access, address, stride, vector, place.count)
+            vectors.write(self.isa, access, address, stride, vector, place.live)

@@ -31,7 +31,7 @@ def plan(isa: Isa, sweep: Sweep, most_threads: int) -> Program:
     def pace(dim: Dim) -> tuple[bool, float]:
         return dim.size < _FEW_COLUMNS, abs(dim.strides[lead]) or math.inf
 
-    order = sorted(range(len(space))[::-1], key=lambda i: pace(dims[i])[1])
+    order = sorted(range(len(space)), key=lambda i: (pace(dims[i])[1], -i))
     swept = merge(dims[i] for i in order if i in reduced)
     outer = merge(dims[i] for i in order if i not in reduced)
     unit, is_scan = Dim(1, (0,) * len(sources)), formula[-1].operation == "cumsum"

@@ -30,6 +30,8 @@ _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 # What a result's own fake tensor tells.
 _TOLD = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _QUESTIONS = "prim.", "sym_", "is_", "_has_compatible", "_assert_tensor_metadata"
+# Their decompositions round in other places than they do, which can change an index.
+_ROUNDED_OTHERWISE = "linspace", "logspace", "grid_sampler_2d"
 _TAKE_PACKED = "tilemul.layer", "linear"
 
 
@@ -217,26 +219,24 @@ class Capture(TorchDispatchMode):
         return fake
 
     def _by_parts(self, op: Any, args: Any, kwargs: Any) -> Any:
-        with self:
-            if (
-                op in _SPELLINGS
-                and (result := _SPELLINGS[op](*args, **kwargs)) is not NotImplemented
-            ):
-                return result
-            is_random = torch.Tag.nondeterministic_seeded in op.tags
-            if _is_composite(op) and not is_random and not self._has_packed(args, kwargs):
-                return op.decompose(*args, **kwargs)
-            decomposition = torch._decomp.decomposition_table.get(op)
-            if not decomposition or is_random or self._has_packed(args, kwargs):
-                return NotImplemented
-            was_trying, self._is_trying = self._is_trying, True
-            try:
-                result = decomposition(*args, **kwargs)
-            except (NotImplementedError, Uncapturable):
-                return NotImplemented
-            finally:
-                self._is_trying = was_trying
-        if result is NotImplemented or op.is_view:
+        if op in _SPELLINGS:
+            with self:
+                return _SPELLINGS[op](*args, **kwargs)
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if is_random or _name_of(op) in _ROUNDED_OTHERWISE or self._has_packed(args, kwargs):
+            return NotImplemented
+        # PyTorch itself runs a composite operator by its parts, so some of them may fall back.
+        parts = op.decompose if _is_composite(op) else torch._decomp.decomposition_table.get(op)
+        was_trying = self._is_trying
+        self._is_trying |= not _is_composite(op)
+        try:
+            with self:
+                result = parts(*args, **kwargs) if parts else NotImplemented
+        except (NotImplementedError, Uncapturable):
+            return NotImplemented
+        finally:
+            self._is_trying = was_trying
+        if result is NotImplemented or op.is_view or _is_composite(op):
             return result
         # A decomposition may give other strides than the operator's, or one of its own arguments.
         fakes = op(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Rules for element-wise operators, and for those that make a tensor from nothing."""
 
-from functools import partial
+import operator
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -112,7 +113,7 @@ def _divide(out: Like, x: Any, y: Any, rounding_mode: str | None = "floor") -> N
 
 
 def _remainder(mode: str, out: Like, x: Any, y: Any) -> Node:
-    return typed(x, out.dtype) - _divide(out, x, y, mode) * y
+    return typed(x, out.dtype) - _apply("multiply", out, _divide(out, x, y, mode), y)
 
 
 rule("remainder")(partial(_remainder, "floor"))
@@ -166,8 +167,7 @@ def _log1p(out: Like, x: Node) -> Node:
 @rule("pow")
 def _power(out: Like, x: Any, exponent: Any) -> Node:
     if type(exponent) in (int, float) and exponent in (1, 2, 3):
-        x = typed(x, out.dtype)
-        return x if exponent == 1 else x * x if exponent == 2 else x * x * x
+        return reduce(operator.mul, [typed(x, out.dtype)] * int(exponent))
     require(out.dtype.is_float)
     if type(exponent) in (int, float) and exponent in (0.5, -0.5, -1):
         root = x if exponent == -1 else _apply("sqrt", out, x)

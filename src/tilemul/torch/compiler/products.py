@@ -27,8 +27,8 @@ def _matmul(out: Like, a: Node, b: Node) -> Node:
 
 @rule("addmm.default baddbmm.default")
 def _multiply_add(out: Like, c: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Node:
-    y = _product(out, a, b, None) * alpha
-    return y if beta == 0 else y + c * beta
+    y: Node = _product(out, a, b, None) * alpha
+    return y if beta == 0 else y + elementwise("multiply", c, beta)
 
 
 @rule("linear")

@@ -31,7 +31,7 @@ def _count(x: Node, axes: Sequence[int]) -> Any:
 
 
 def _average(x: Node, axes: Sequence[int]) -> Node:
-    return reduce("sum", x, axes) / _count(x, axes)
+    return elementwise("divide", reduce("sum", x, axes), _count(x, axes))
 
 
 @rule("sum.default sum.dim_IntList")
@@ -181,6 +181,12 @@ def _average_pool(out: Like, x: Node, size: Any, stride: Any, padding: Any, *res
     ones = nodes.expand(nodes.number(1, FLOAT64), tuple(sides))
     counts = summed(ones, out._replace(shape=out.shape[-2:]), [0] if counts_padding else padding)
     return _result(out, total / cast(counts, total.dtype))
+
+
+@rule("adaptive_avg_pool2d")
+def _global_pool(out: Like, x: Node, size: list[Any]) -> Node:
+    require(size == [1, 1])
+    return _mean(out, x, [-2, -1])
 
 
 rule("max_pool1d")(partial(_max_pool, 1))

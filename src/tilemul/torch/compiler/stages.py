@@ -71,7 +71,7 @@ class Stage:
             return size if type(size) is int else evaluated(size, self.symbols, *numbers)
 
         layouts = [_layout(*form) for form in forms]
-        found = [(x.shape, x.dtype) for x in layouts]
+        found: list[Any] = [(x.shape, x.dtype) for x in layouts]
         found += [(x.weights.shape, None) for x in kinds.each]
         for node, (shape, dtype) in zip(self.executable.inputs, found, strict=True):
             if tuple(map(value_of, node.shape)) != shape or dtype not in (None, node.dtype):
