@@ -49,7 +49,7 @@ def test_info_and_explain(run):
     assert "float8_e5m2" in run("explain 8 8 8 --dtype float8_e5m2")
     report = run("explain 64 512 512 --format int4 --precision int8 --bias --assembly --json")
     assert report["packs"] == ["a, quantised to int8"]
-    assert "tile_00" in report["assembly"]
+    assert report["assembly"].startswith("# DynamicMicrokernel\n")
     assert run("explain 4096 4096 4096 --dtype bfloat16 --on h100 --json")["bound"] == "compute"
 
 
