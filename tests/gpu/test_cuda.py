@@ -483,6 +483,8 @@ def test_what_is_refused(gpu):
         ),
         (TypeError, "for int16 products", lambda: gpu(tm.matmul, a.astype("i2"), a.astype("i2"))),
         (TypeError, "for complex64 products", lambda: gpu(tm.matmul, a.astype("F"), a)),
+        (TypeError, "q is on cuda:0, and attention does not", lambda: gpu(tm.attention, a, a, a)),
+        (ValueError, "v is on the device cuda:0", lambda: tm.attention(a, a, gpu.put(a))),
         (ValueError, "no device cuda:99", lambda: tm.pack(a).to("cuda:99")),
     ):
         with pytest.raises(error, match=message):

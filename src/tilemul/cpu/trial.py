@@ -13,7 +13,7 @@ from .. import system
 from ..core.dtypes import FLOAT32, UINT8, as_dtype
 from ..core.expression import Expression
 from ..core.formats import FORMATS, Array, Scheme, Weights
-from ..core.problem import RESULT, Matrices, Problem
+from ..core.problem import RESULT, Attention, Matrices, Problem
 from ..core.promotion import arithmetic
 from ..core.window import Axis, Window
 from ..interop.tensors import array_layout
@@ -33,7 +33,7 @@ def run(name: str) -> None:
     pool.set_num_threads(1)
     print("began", flush=True)
     rng = np.random.default_rng(0)
-    pairs = chain(_products(isa, rng), _convolutions(isa, rng))
+    pairs = chain(_products(isa, rng), _convolutions(isa, rng), _attentions(isa, rng))
     if all(abs(found - expected).max() < 0.1 for found, expected in pairs):
         print("passed", flush=True)
 
@@ -110,3 +110,19 @@ def _convolutions(isa: Isa, rng: np.random.Generator) -> Iterator[tuple[Array, A
             convolution(image, w[:, :, :1].copy()),
             np.einsum("yxohw,who->yxo", patches, w[:, :, 0]),
         )
+
+
+def _attentions(isa: Isa, rng: np.random.Generator) -> Iterator[tuple[Array, Array]]:
+    """For one query, and for many with bfloat16's instruction. Each query matches one key so much
+    better than the others that it gets that key's value."""
+    k, v = (rng.choice([-1, 1], (1, 110, depth)).astype("f") for depth in (70, 24))
+    for q in (k[:, -1:], k[:, -64:]):
+        result = np.empty((*q.shape[:-1], 24), "f")
+        data = q, k.mT, result, v
+        problem = _problem(q, k.mT)[0]._replace(
+            n=24,
+            tensors=tuple(Matrices.of(array_layout(x, "")) for x in data),
+            precision="bfloat16",
+            attention=Attention(110, True, 0, 1.0, 0.0),
+        )
+        yield _launch(isa, problem, *data), v[:, -q.shape[1] :]
