@@ -74,6 +74,13 @@ def test_hidden_keys_leave_no_trace(m, kind, shape):
     np.testing.assert_array_equal(tm.attention(q, k, v, mask=mask), clean)
 
 
+def test_a_hidden_value_does_not_round_to_infinity(isa):
+    q, k, v = operands(70, 41)
+    k[..., -1, :], v[..., -1, ::2], v[..., -1, 1::2] = 3.4e38, 3.4e38, -3.4e38
+    found = tm.attention(q, k, v, causal=True, precision="bfloat16")
+    np.testing.assert_allclose(found[:, :, :-1], attended(q, k, v, causal=True)[:, :, :-1], 0, 0.03)
+
+
 @pytest.mark.parametrize("m", [3, 70])
 @pytest.mark.parametrize("precision", [None, "bfloat16"])
 def test_nan_reaches_just_the_queries_that_see_it(m, precision):
@@ -165,6 +172,12 @@ def test_a_growing_cache_compiles_nothing_and_stores_no_scores():
     assert (kernels.address.cache_info().misses, peak < 2 * v.nbytes) == (before, True)
 
 
+def test_a_scale_in_any_form():
+    given = operands(1, 9)
+    for scale in (np.float32(0.5), np.array(0.5), torch.tensor(0.5).bfloat16(), jnp.array(0.5)):
+        assert (tm.attention(*given, scale=scale) == tm.attention(*given, scale=0.5)).all()
+
+
 def test_other_libraries_agree_with_pytorchs_own():
     q, k, v = given = operands(20, 20)
     tensors = list(map(torch.from_numpy, given))
@@ -195,6 +208,11 @@ def test_other_libraries_agree_with_pytorchs_own():
         ({"window": 0, "causal": True}, ValueError, "window is 0"),
         ({"softcap": 0}, ValueError, "softcap"),
         ({"scale": np.nan}, ValueError, "scale"),
+        ({"scale": 1e39}, ValueError, "scale is 1e.39, outside the range of float32"),
+        ({"softcap": 1e-60}, ValueError, "softcap is 1e-60"),
+        ({"scale": np.complex64(1j)}, TypeError, "scale must be one real number"),
+        ({"scale": np.ones(4)}, TypeError, "scale must be one real number"),
+        ({"scale": torch.tensor(0.5, requires_grad=True)}, ValueError, "scale requires grad"),
         ({"causal": "yes"}, TypeError, "causal"),
         ({"out": np.ones((2, 4, 5, 21), "f")}, ValueError, "out has shape"),
     ],

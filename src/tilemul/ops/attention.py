@@ -10,6 +10,7 @@ from ..core.stores import as_integer
 from ..dispatch.lowering.attention import attending
 from ..dispatch.shortcuts import dispatch
 from ..dispatch.zero_points import of_product
+from ..interop.tensors import as_numpy
 
 
 def attention(
@@ -51,8 +52,11 @@ def attention(
 
 
 def _finite(value: Any, name: str) -> float:
-    if not isinstance(value, float | Real) and getattr(value, "shape", None) != ():
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not isinstance(value, float | Real):
+        array = as_numpy(value, name)  # which refuses what a float would lose, such as a gradient
+        if array.shape or array.dtype.kind == "c":
+            raise TypeError(f"{name} must be one real number, not {array.dtype} {array.shape}")
+        value = float(array)
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, not {value}")
     return float(value)

@@ -21,6 +21,7 @@ from ..target.vectors import spans, transpose
 from .task import MASK, AttentionTask, Heads, K, Operands, Q, V, normaliser
 
 BLOCK = 96  # keys: whole tiles of any usual height, whose scores stay in the level-1 cache
+_MOST_BFLOAT16 = float.fromhex("0x1.fep127")
 
 
 class Width(NamedTuple):
@@ -202,6 +203,7 @@ class _Task(AttentionTask):
                     self.read(K, key, at, count, self.operand, span)
                 )
         finite = Variable(function.constant(1, BIT.vector(self.lanes)))
+        is_exact = self.depth == 1 or self.operands.tensors[V].dtype == self.operand
         with function.loop(0, length, self.depth) as i:
             target = self.scratch + (record.values + i // self.depth * record.value_row)
             rows = [self.key(V, start + (i + j).at_most(length - 1)) for j in range(self.depth)]
@@ -209,10 +211,10 @@ class _Task(AttentionTask):
                 kept = []
                 for values in (self.read(V, row, at, count) for row in rows):
                     finite.value &= (is_finite := abs(values) < math.inf)
+                    if not is_exact:  # rounding must not make them infinite either
+                        values = values.at_least(-_MOST_BFLOAT16).at_most(_MOST_BFLOAT16)
                     kept.append(is_finite.select(values, 0))
-                (target + at * self.size).store(
-                    self.as_step(kept, self.operands.tensors[V].dtype == self.operand)
-                )
+                (target + at * self.size).store(self.as_step(kept, is_exact))
         return ~(~finite.value).any()
 
     def as_step(self, rows: list[Value], is_exact: bool = False) -> Value:

@@ -148,6 +148,10 @@ class _AttentionLowering(Lowering):
     def completed(self, problem: Problem, names: tuple[str, ...]) -> Problem:
         options = self.options
         scale = max(self.k, 1) ** -0.5 if options.scale is None else options.scale
+        limits = np.finfo(problem.types.acc.name)
+        for name, value, least in (("scale", scale, 0), ("softcap", options.softcap, limits.tiny)):
+            if value and not float(least) <= abs(value) <= float(limits.max):
+                raise ValueError(f"{name} is {value}, outside the range of {limits.dtype} scores")
         return problem._replace(
             attention=Attention(self.keys, options.causal, options.window, scale, options.softcap)
         )
