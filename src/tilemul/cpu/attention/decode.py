@@ -14,7 +14,7 @@ from ..target.isa import Isa
 from ..target.vectors import add_lanes, spans
 from .task import AttentionTask, Heads, K, Operands, Q, V, normaliser
 
-BLOCK = 64  # keys
+BLOCK = 32  # keys
 
 
 class Decode(NamedTuple):
@@ -36,6 +36,7 @@ class DecodeKernel(NamedTuple):
     operands: Operands
     rows: int  # that share each load, in registers
     vectors: int  # of values, at once
+    adjoin: bool  # whether each key, and each value, starts where the last one ended
 
     def generate(self, module: Module, isa: Isa) -> None:
         _Task(module, isa, self).generate()
@@ -129,10 +130,19 @@ class _Task(_Merging):
             (self.state(row) + at).store(self.zero)
         (self.state(row) + (self.record.totals + self.isa.vector)).store(self.lowest)
 
-    def fetch(self, tensor: int, key: Value, at: Value, lanes: int) -> None:
-        """Memory is kept busy a block ahead, since keys and values take turns."""
-        address = self.column_at(tensor, self.key(tensor, key), at)
-        for offset in range(0, lanes * self.operands.tensors[tensor].dtype.size, CACHE_LINE):
+    def fetch(
+        self, tensor: int, first: Value, keys: int, i: Value | int, at: Value, lanes: int
+    ) -> None:
+        """Keeps memory busy a block ahead, for a loop that takes `lanes` of each of so many keys in
+        turn. If keys adjoin, it fetches as much in the order of memory, which is faster."""
+        size = self.operands.tensors[tensor].dtype.size
+        if not self.spec.adjoin:
+            address = self.column_at(tensor, self.key(tensor, first + BLOCK + i), at)
+        elif isinstance(i, int) and i * lanes * size % CACHE_LINE:
+            return
+        else:
+            address = self.key(tensor, first + BLOCK) + at * (keys * size) + i * (lanes * size)
+        for offset in range(0, lanes * size, CACHE_LINE):
             (address + offset).prefetch(level=2)
 
     def block(self, first: Value, start: Value, count: Value) -> None:
@@ -161,7 +171,7 @@ class _Task(_Merging):
             for at, some in spans(self.heads.depth, self.lanes):
                 factors = [(q + at * self.size).load(self.real) for q in queries]
                 for j, index in enumerate(indices):
-                    self.fetch(K, index + BLOCK, at, self.lanes)
+                    self.fetch(K, start + key, together, j, at, self.lanes)
                     values = self.read(K, self.key(K, index), at, some)
                     for factor, row in zip(factors, totals, strict=True):
                         row[j].value = factor.times_plus(values, row[j].value)
@@ -213,7 +223,7 @@ class _Task(_Merging):
         lines = [last.at_most(i) * self.line for i in range(self.spec.rows)]
         totals = [[Variable(self.zero) for _ in range(vectors)] for _ in lines]
         with self.function.loop(0, count) as key:
-            self.fetch(V, start + key + BLOCK, at, vectors * self.lanes)
+            self.fetch(V, start, BLOCK, key, at, vectors * self.lanes)
             values = [
                 self.read(V, self.key(V, start + key), at + j * self.lanes, some)
                 for j in range(vectors)

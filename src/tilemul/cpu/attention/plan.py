@@ -186,9 +186,10 @@ def _plan_decode(
         if x * together <= isa.registers // 2 and (x == 1 or problem.n % (x * lanes) == 0)
     )
     arguments = [constant(rows), *slots_of(problem), workspace()]
-    step = grid_step(
-        decode.DecodeKernel(operands, together, vectors), record, arguments, tasks, scratch
-    )
+    k, v = (operands.tensors[i].dtype.size for i in (K, V))
+    adjoin = (heads.k.row, heads.v.row) == (problem.k * k, problem.n * v)
+    kernel = decode.DecodeKernel(operands, together, vectors, adjoin)
+    step = grid_step(kernel, record, arguments, tasks, scratch)
     summary = partial(
         plain_summary,
         isa,
