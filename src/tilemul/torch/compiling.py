@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -15,11 +15,17 @@ from . import private
 from .layers import kind_of
 from .reports import reports
 
-_SETTINGS = {
-    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would be missed
-    "specialize_float": True,  # or each norm's epsilon would be an input
-    "cache_size_limit": 64,  # graphs for one function: sizes of 1, and each flag, have their own
-}
+
+@cache
+def _settings() -> dict[str, Any]:
+    """Those of Dynamo's that this version has."""
+    wanted = {
+        "skip_nnmodule_hook_guards": False,  # or a hook that is added later would be missed
+        "specialize_float": True,  # or each norm's epsilon would be an input
+        "cache_size_limit": 64,  # graphs for a function: each flag, and sizes of 1, need their own
+        "use_lamba_guard_for_object_aliasing": False,  # native guards are quicker
+    }
+    return {name: x for name, x in wanted.items() if hasattr(torch._dynamo.config, name)}
 
 
 class CompiledForward:
@@ -47,7 +53,7 @@ class CompiledForward:
         if torch.compiler.is_compiling() or not _is_inference(module):
             return type(module).forward(module, *arguments, **named)
         self._compiled = self._compiled or self._compile([*arguments, *named.values()])
-        with torch._dynamo.config.patch(_SETTINGS):
+        with torch._dynamo.config.patch(_settings()):
             return self._compiled(module, *arguments, **named)
 
     def _compile(self, arguments: list[Any]) -> Any:
@@ -57,8 +63,31 @@ class CompiledForward:
         own = FunctionType(_forward.__code__.replace(), globals())
         # A picture's sides seldom change, and are slow to capture as symbols until they do.
         has_pictures = any(torch.is_tensor(x) and x.ndim > 3 for x in arguments)
-        reporting = partial(backend, report=self.fallbacks)
-        return torch.compile(own, backend=reporting, dynamic=None if has_pictures else True)
+        return torch.compile(
+            own,
+            backend=partial(backend, report=self.fallbacks),
+            dynamic=None if has_pictures else True,
+            options={"guard_filter_fn": _needed},
+        )
+
+
+def _needed(guards: list[Any]) -> list[bool]:
+    """Which of Dynamo's guards to keep. All of them would take as long as a short query's products.
+
+    A graph depends only on a packed weight's form, since each stage sees for itself how it is
+    packed. A hook's options change only with the hooks, and backward hooks need gradients.
+    """
+    form, idle = ".outward_form", ["_hooks_with_kwargs"]
+    idle += [] if torch.is_grad_enabled() else ["._backward_hooks", "._backward_pre_hooks"]
+    weights = {x.name.removesuffix(form) for x in guards if x.name.endswith(form)}
+
+    def is_needed(guard: Any) -> bool:
+        head, key, rest = guard.name.rpartition("['weight']")
+        if head + key in weights:
+            return rest == form or (not rest and guard.guard_type == "TYPE_MATCH")
+        return not guard.name.endswith(tuple(idle))
+
+    return list(map(is_needed, guards))
 
 
 def _forward(module: nn.Module, /, *arguments: Any, **named: Any) -> Any:

@@ -127,7 +127,7 @@ class SwappedLayer(Swapped):
 
     def forward(self, input: Any) -> Any:
         weight: Any = self._parameters.get("weight")
-        if type(weight) is PackedWeight and _can_take(self, input, weight):
+        if isinstance(weight, PackedWeight) and _can_take(self, input, weight):
             try:
                 return _forward(self, input, weight)
             except (TypeError, ValueError):
@@ -148,6 +148,7 @@ def _can_take(module: Any, x: Any, weight: Any) -> bool:
             return False
     if torch.compiler.is_compiling():
         is_plain = type(x).__name__ in ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
+        is_plain = is_plain and weight.outward_form != ""  # so that Dynamo guards it
     else:  # a mode, such as the one that counts operations, knows only PyTorch's operators
         is_plain = type(x) in (torch.Tensor, nn.Parameter) and not private.dispatch_modes()
     return bool(

@@ -33,12 +33,13 @@ class PackedWeight(torch.Tensor):
 
     held: Any
     inputs_first: bool
+    outward_form: str  # all of `held.form`, in one value that Dynamo can guard cheaply
 
     def __new__(cls, held: Values | TracedValues) -> Any:
         shape, strides, dtype, device, inputs_first = held.form
         self = private.make_wrapper(cls, shape, strides, dtype=dtype, device=device, storage_size=0)
         private.forbid_address(self)
-        self.held, self.inputs_first = held, inputs_first
+        self.held, self.inputs_first, self.outward_form = held, inputs_first, str(held.form)
         return self
 
     def __init__(self, *_: Any) -> None:
@@ -123,6 +124,7 @@ class PackedWeight(torch.Tensor):
         with private.unobserved():
             torch.Tensor.data.__set__(self, PackedWeight(held))
         self.held, self.inputs_first = held, held.form.inputs_first
+        self.outward_form = str(held.form)
 
     @property
     def bytes(self) -> Any:
@@ -208,7 +210,7 @@ def _opened(x: Any, aliasing: Any) -> Any:
 
 def attributes_of(weight: Any) -> dict[str, Any]:
     """Those that other code has given it."""
-    own = "held", "inputs_first", "_is_param"
+    own = "held", "inputs_first", "outward_form", "_is_param"
     return {name: x for name, x in vars(weight).items() if name not in own}
 
 

@@ -17,7 +17,7 @@ from .stages import Outdated
 _log = logging.getLogger("tilemul")
 
 
-def backend(graph: Any, inputs: list[Any], report: Counter[str] | None = None) -> Any:
+def backend(graph: Any, inputs: list[Any], report: Counter[str] | None = None, **_: Any) -> Any:
     """Gives a function that computes what Dynamo's graph does, and counts fallbacks in `report`."""
     if report is None:
         report = Counter()
@@ -31,7 +31,13 @@ def backend(graph: Any, inputs: list[Any], report: Counter[str] | None = None) -
         return graph.forward
     report.update(fallbacks)
 
+    # Dynamo does not look at every parameter on each call, and one may have been thawed.
+    frozen = [i for i, x in enumerate(inputs) if torch.is_tensor(x) and not x.requires_grad]
+    frozen *= torch.is_grad_enabled()
+
     def run(*arguments: Any) -> Any:
+        if any(arguments[i].requires_grad for i in frozen):
+            return graph.forward(*arguments)
         try:
             return native(*arguments)
         except Outdated:
@@ -47,8 +53,8 @@ def _examples(nodes: Any) -> list[Any]:
 def _modes() -> tuple[Any, ...]:
     return (
         torch.is_grad_enabled(),
-        torch.is_autocast_enabled("cpu"),
         torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cpu"),
     )
 
 
@@ -60,14 +66,19 @@ def _captured(graph: Any, inputs: list[Any]) -> tuple[Callable[..., Any], Counte
     examples = _examples(x for x in nodes if x.op == "placeholder")
     fake_mode = next((x.fake_mode for x in examples if hasattr(x, "fake_mode")), None)
     capture = Capture(fake_mode := fake_mode or detect_fake_mode())
-    with torch.inference_mode(), fake_mode, enable_python_dispatcher():
+    has_gradients, autocast = torch.is_grad_enabled(), torch.autocast("cpu", *_modes()[1:])
+    with torch.inference_mode(), autocast, fake_mode, enable_python_dispatcher():
         pairs = sorted(enumerate(examples), key=lambda pair: isinstance(pair[1], torch.Tensor))
         held = [capture.schedule.function.placeholder(f"x{i}") for i in range(len(inputs))]
         fakes = {i: capture.argument(example, inputs[i], held[i]) for i, example in pairs}
         capture.schedule.open_stage()
+        torch.set_grad_enabled(has_gradients)  # for a graph that switches them off, and back
+        modes = _modes()
         with capture:
             results = graph.forward(*(fakes[i] for i in range(len(inputs))))
         outputs = tree_map(capture.held, results)
+        if _modes() != modes:
+            raise NotImplementedError("it leaves a mode switched")
     return capture.schedule.finish(outputs), capture.fallbacks
 
 

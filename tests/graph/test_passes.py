@@ -1,0 +1,154 @@
+"""Each pass alone, on graphs that no framework has built."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+from tilemul.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from tilemul.core.layout import Layout
+from tilemul.graph import fusion, nodes, passes
+from tilemul.graph.executable import Executable
+from tilemul.graph.memory import Buffer, place
+from tilemul.graph.nodes import elementwise, given, in_order, product, reduce
+from tilemul.graph.views import following, viewed
+
+
+def floats(*shape):
+    return given(shape, FLOAT32)
+
+
+def steps(outputs):
+    free = ("input", "number", "arange", *nodes.VIEWS)
+    return [x.operation for x in in_order(outputs) if x.operation not in free]
+
+
+def test_a_padding_mask_stays_one_row():
+    keys = given(("batch", 1, "n"), BOOL)
+    queries = nodes.reshape(nodes.arange("n") + 0, ("n", 1))
+    mask = elementwise("logical_and", elementwise("greater_equal", queries, 0), keys)
+    (folded,) = passes.fold_constants([mask])
+    assert (folded.operation, folded.shape, folded.inputs) == ("expand", mask.shape, (keys,))
+
+
+def test_adding_a_float_zero_is_kept_for_its_sign():
+    assert steps(passes.fold_constants([floats(3) * 1 + 0.0])) == ["add"]
+
+
+def test_repeats_are_shared_and_zeros_keep_their_signs():
+    x = floats(3)
+    first, second, third = passes.share_repeats([x * 0.0, x * 0.0, x * -0.0])
+    assert first is second is not third
+
+
+def spelled(change=lambda scores: scores, axis=-1):
+    q, k, v = floats(2, 4, 5, 8), floats(2, 4, 5, 8), floats(2, 4, 5, 8)
+    scores = change(product(q, nodes.transpose(k)))
+    weights = reduce("softmax", scores, [axis])
+    return product(weights, v), scores, weights
+
+
+def hidden(scores, fill=-math.inf):
+    return elementwise("where", given((5, 5), BOOL), fill, scores)
+
+
+@pytest.mark.parametrize(
+    ("change", "scale"),
+    [
+        (lambda x: x, 1),
+        (lambda x: x / 4 + floats(2, 1, 1, 5), 0.25),
+        (lambda x: floats(4, 5, 5) + hidden(x * 3) + floats(5), 3),
+    ],
+)
+def test_attention_is_found(change, scale):
+    (found,) = passes.find_attention([spelled(change)[0]])
+    assert (found.operation, found.options.settings) == ("attention", (False, scale))
+
+
+def test_what_only_looks_like_attention_is_left():
+    for outputs in (
+        spelled()[:2],
+        spelled()[::2],
+        spelled(axis=-2)[:1],
+        spelled(lambda x: (x + floats(5)) * 2)[:1],
+        spelled(lambda x: hidden(x, -5.0))[:1],
+        spelled(lambda x: elementwise("divide", 2, x))[:1],
+    ):
+        assert "attention" not in steps(passes.find_attention(outputs))
+
+
+def test_an_epilogue_ends_where_a_second_value_leaves():
+    y = product(floats(3, 4), floats(4, 5)) + floats(5)
+    gated = y * elementwise("sigmoid", y) + floats(3, 5)
+    assert steps(fusion.fuse_epilogues([gated])) == ["product"]
+    assert steps(fusion.fuse_epilogues([gated, y])) == ["product", "sigmoid", "multiply", "add"]
+    wider = nodes.cast(y, FLOAT64)
+    assert steps(fusion.fuse_epilogues([wider * wider])) == ["product", "cast", "multiply"]
+
+
+def test_two_products_that_meet_share_no_step():
+    x = floats(3, 4)
+    total = elementwise("relu", product(x, floats(4, 5)) + product(x, floats(4, 5)))
+    assert steps(fusion.fuse_epilogues([total])) == ["product", "product"]
+
+
+def test_a_norm_is_one_kernel_however_it_is_spelled():
+    x = floats(6, 9)
+    centred = x - reduce("sum", x, [1]) / 9
+    by_moments = reduce("sum", x * x, [1]) / 9 - reduce("max", x, [1])
+    for spread in (reduce("sum", centred * centred, [1]), by_moments):
+        y = centred / elementwise("sqrt", spread + 1e-5) * floats(9)
+        assert steps(fusion.fuse_formulas([y])) == ["formula"]
+    crossed = x - reduce("sum", x, [0]) - reduce("sum", x, [1])
+    assert steps(fusion.fuse_formulas([crossed])) == ["formula", "formula"]
+
+
+def test_a_long_chain_is_cut():
+    x = floats(4)
+    for i in range(3000):
+        x = x + i
+    fused = in_order(fusion.fuse_formulas([x]))
+    assert max(len(node.inputs) for node in fused) < 100
+
+
+def test_live_buffers_never_meet_and_dead_ones_are_used_again():
+    rng = random.Random(0)
+    buffers = [Buffer(rng.randrange(1, 5000), i, i + rng.randrange(4)) for i in range(200)]
+    assert place(buffers) < 8 * 5000
+    for i, x in enumerate(buffers):
+        for y in buffers[i + 1 : x.last + 1]:
+            assert x.offset + x.size <= y.offset or y.offset + y.size <= x.offset
+
+
+def test_a_reshape_is_a_view_where_numpy_has_one():
+    rng = random.Random(0)
+    for _ in range(300):
+        x = np.arange(720, dtype="f").reshape(rng.sample([1, 2, 3, 4, 5, 6], 6))
+        x = x.transpose(rng.sample(range(6), 6) if rng.random() < 0.5 else range(6))
+        shape = rng.choice([(720,), (*x.shape[:2], -1), (-1, 2, 1, 3), (-1, x.shape[-1])])
+        expected = x.reshape(shape)
+        found = viewed("reshape", Layout(FLOAT32, x.shape, x.strides), expected.shape, None)
+        assert bool(found) == np.shares_memory(x, expected)
+        if found:
+            same = np.lib.stride_tricks.as_strided(x, *found[0][1:3])
+            assert (same == expected).all()
+
+
+def test_a_result_follows_its_largest_input():
+    last = Layout.ordered(FLOAT32, (2, 3, 4, 5), (0, 2, 3, 1))
+    assert following(FLOAT32, last.shape, Layout.contiguous(FLOAT32, (3, 1, 1)), last) == last
+
+
+def test_a_graph_runs_on_numpy_with_sizes_of_its_own():
+    table, ids = floats(10, 4), given(("n", 1), INT64)
+    rows = nodes.gather(nodes.transpose(table), ids)
+    executable = Executable([table, ids], [reduce("softmax", rows, [1])])
+    values = np.random.default_rng(0).standard_normal((10, 4), "f")
+    for n in (3, 50):
+        chosen, result = np.arange(n)[:, None] % 10, np.empty((n, 4), "f")
+        layouts = [Layout(x.dtype, y.shape, y.strides) for x, y in ((table, values), (ids, chosen))]
+        out = Layout.contiguous(FLOAT32, result.shape)
+        executable.plan({"n": n}.get, layouts, [out], 2).run([values, chosen, result], None)
+        weights = np.exp(values[chosen[:, 0]])
+        np.testing.assert_allclose(result, weights / weights.sum(1, keepdims=True), rtol=1e-5)
