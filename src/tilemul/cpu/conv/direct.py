@@ -10,7 +10,7 @@ from ...core.counting import round_up
 from ...core.dtypes import FLOAT32
 from ...core.problem import Matrices, Problem
 from ...core.window import Window
-from ...jit.ir import I64, POINTER, U8, Module, Value
+from ...jit.ir import I64, U8, Module, Value
 from ..gemm.macrokernel import Gemm, GemmTask
 from ..grid import Grid, grid_step
 from ..quant.plan import planner_for
@@ -108,9 +108,7 @@ class _Convolving(GemmTask):
 
         def quantised() -> Value:
             packed = self.scratch + a.scratch
-            with function.loop(0, self.rows) as row:
-                line = (self.table + row * 8).load(POINTER) + k * 4
-                function.call(I64, a.pack, line, packed + row * strides.a_row, 1, depth, 0, 0, 0)
+            function.call(I64, a.pack, self.table, packed, self.rows, depth, k * 4, 0, a.panel)
             return packed
 
         def moved_on() -> Value:

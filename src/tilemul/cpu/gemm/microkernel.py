@@ -97,6 +97,12 @@ class Band:
                 tile_acc = acc + tile * (columns * self.stored.bits // 8)
                 yield a_rows, self.b + tile * b_tile, tile_acc, self.ahead + tile * self.ahead_tile
 
+    def fetch_acc(self, acc: Value, rows: int, columns: int) -> None:
+        """Fetches the lines that a tile will be stored to."""
+        for row in range(rows):
+            for offset in range(0, columns * self.stored.bits // 8, CACHE_LINE):
+                (acc + (self.acc_row * row + offset)).prefetch()
+
     def keep_vectors(
         self, acc: Value, rows: list[list[Value]], ragged: bool, continued: Value
     ) -> None:
@@ -188,9 +194,7 @@ def _generate(module: Module, isa: Isa, spec: Microkernel) -> None:
                 upper, lower = totals[row][i], totals[row + 1][i]
                 upper.value, lower.value = exchange(upper.value, lower.value, 2)
 
-        for row in range(spec.rows):
-            for offset in range(0, spec.vectors * lanes * spec.acc.size, CACHE_LINE):
-                (acc + (band.acc_row * row + offset)).prefetch()
+        band.fetch_acc(acc, spec.rows, spec.vectors * lanes)
         steps = (band.k + (depth - 1 if padded else 0)) // depth
         with function.loop(0, steps // UNROLL) as turn:
             for line in range(spec.prefetch):

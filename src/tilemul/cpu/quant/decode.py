@@ -8,12 +8,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ...core.counting import ceil_div
 from ...core.dtypes import DType
 from ...jit.convert import element_of
 from ...jit.ir import F32, I64, POINTER, Function, Module, Value, Variable
 from ..gemm.microkernel import Band, apart
+from ..target.caches import CACHE_LINE
 from ..target.isa import Isa
 from .block import BlockReader, QuantBlock
+
+_AHEAD = 3072  # bytes of each panel: enough to cover the latency of memory
 
 
 class DecodeKernel(NamedTuple):
@@ -53,6 +57,21 @@ def blocks_of_k(band: Band, qblock: QuantBlock) -> Iterator[tuple[Value, Value, 
         yield first // qblock.length, (band.k - first).at_most(length), band.continued | first
         k.value = first + length
         leave_if(k.value >= band.k)
+
+
+def stream_ahead(band: Band, qblock: QuantBlock, b: Value, block: Value) -> Value:
+    """The place in a tile's first panel that is read a little after that block, or in the next
+    tile's. A CPU's own prefetcher keeps too few lines on their way while the core is busy."""
+    block, count = block + ceil_div(_AHEAD, qblock.size), (band.k - 1) // qblock.length + 1
+    here = b + block * qblock.size
+    return (block < count).select(here, here + (band.strides.b_tile - count * qblock.size))
+
+
+def fetch(band: Band, start: Value, panels: int, size: int) -> None:
+    """So many bytes of each panel, to the nearest cache line."""
+    for line in range(0, size - CACHE_LINE // 4, CACHE_LINE):
+        for panel in range(panels):
+            (start + (band.b_vector * panel + line)).prefetch()
 
 
 def _each_weight(

@@ -1,11 +1,13 @@
 """Planning a product whose b is quantised."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import ClassVar
 
 from ...core.counting import ceil_div, round_up
 from ...core.dtypes import FLOAT32, UINT8, DType
 from ...core.problem import Problem
+from ..gemm.macrokernel import ReadingA
 from ..gemm.operands import OperandLayout
 from ..gemm.plan import GemmPlanner
 from ..gemm.register_tile import Reads, step_cycles
@@ -13,10 +15,14 @@ from ..gemm.strategies import Feed, Strategies, Strategy
 from ..runtime.records import Kernel
 from ..target.caches import padded
 from ..target.isa import Instruction, Isa
+from .activations import QuantiseKernel
 from .decode import DecodeKernel, DecodingMicrokernel
-from .dynamic import DynamicMicrokernel, QuantiseKernel, quantised_block_bytes
+from .dynamic import DynamicMicrokernel, passes_in
 
 _DECODE_CYCLES = 1.2  # for a vector of weights
+_FETCHING_STRIPS = (
+    8  # spread over so many, the next block of b comes at a rate that memory can keep
+)
 
 
 def planner_for(problem: Problem) -> type[GemmPlanner]:
@@ -66,7 +72,9 @@ class _Dynamic(_Decoding):
         vectors = ceil_div(self.n, qblock.width)
         reads = Reads(1.5, 0.3 + 0.6 * (qblock.scheme.format.bits in (5, 6)), widest=4)
         tile = self.tile(instruction, m, qblock.width, reads)
-        left = Feed(self.a, instruction.operand, True, 30 * k / qblock.length + k / 2)
+        left = Feed(
+            self.a, instruction.operand, True, 8 * k / qblock.length + 2.5 * k / qblock.width
+        )
         block_k = self.streamed(self.problem.packing.block_k)
         cycles = k / instruction.depth * step_cycles(instruction, m, vectors, tile, reads)
         cycles += 3 * m * vectors * k / qblock.length + self.overhead(block_k, m, vectors, tile, 3)
@@ -111,14 +119,41 @@ class DynamicPlanner(_DecodingPlanner):
     def indirect(self) -> bool:
         return False  # im2col's rows are quantised in their turn
 
+    def place_a(self) -> tuple[ReadingA, int | None, tuple[int, int, int]]:
+        reading, _, (strip, _, _) = super().place_a()
+        return reading, None, (strip, 0, self.quantiser.block_bytes)
+
     def a_packer(self) -> tuple[Kernel, int, int]:
-        instruction, qblock = self.strategy.instruction, self.strategy.b.layout.qblock
-        layout = OperandLayout(FLOAT32, "k") if self.problem.window else self.strategy.a.layout
-        middle = qblock.scheme.format.middle % (128 if instruction.signs == "same" else 256)
-        row = ceil_div(self.block_k, qblock.length) * quantised_block_bytes(
-            instruction, qblock.length
+        kernel = self.quantiser
+        return (
+            kernel,
+            kernel.rows,
+            padded(ceil_div(self.block_k, kernel.length) * kernel.block_bytes),
         )
-        return QuantiseKernel(layout, instruction, qblock.length, middle), 1, padded(row)
+
+    def fetch_ahead(self, b_vector: int) -> tuple[int, tuple[int, int, int, int]]:
+        """Each of the first strips fetches its part of every panel in the next block of b."""
+        strategy, qblock = self.strategy, self.strategy.b.layout.qblock
+        rows = min(self.partition.rows, self.problem.m)
+        if rows <= strategy.tile_rows or self.band > 1:
+            return 0, (0, 0, 0, 0)
+        rows = 2 * rows // 3 + 1 if self.problem.rows_vary else rows  # fewer may come
+        strips = min(ceil_div(rows, strategy.tile_rows), _FETCHING_STRIPS)
+        passes = passes_in(qblock, strategy.instruction)
+        share = ceil_div(qblock.size, passes * strips)
+        blocks = ceil_div(min(self.block_k, self.problem.k), qblock.length)
+        tile = b_vector * strategy.tile_columns // self.lanes
+        return 0, (strips, blocks * passes * share, tile, share)
+
+    @cached_property
+    def quantiser(self) -> QuantiseKernel:
+        strategy, qblock = self.strategy, self.strategy.b.layout.qblock
+        instruction, indirect = strategy.instruction, bool(self.problem.window)
+        layout = OperandLayout(FLOAT32, "k") if indirect else strategy.a.layout
+        middle = qblock.scheme.format.middle % (128 if instruction.signs == "same" else 256)
+        return QuantiseKernel(
+            layout, instruction, qblock.length, strategy.tile_rows, middle, indirect
+        )
 
     def microkernel(
         self,
@@ -130,7 +165,13 @@ class DynamicPlanner(_DecodingPlanner):
         columns: int,
     ) -> Kernel:
         vectors, ragged = ceil_div(columns, self.lanes), columns % self.lanes > 0
-        return DynamicMicrokernel(self.strategy.instruction, b.qblock, rows, vectors, acc, ragged)
+        # One row of bytes is so little work that a CPU's own prefetcher keeps up.
+        streams = self.problem.m <= self.strategy.tile_rows and (
+            rows > 1 or b.qblock.scheme.format.bits < 8
+        )
+        return DynamicMicrokernel(
+            self.strategy.instruction, b.qblock, rows, vectors, acc, ragged, streams
+        )
 
     @property
     def name(self) -> str:

@@ -1,5 +1,6 @@
 """Loading and storing vectors: whole, in part or strided, and never past an operand's page."""
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -183,11 +184,15 @@ def transpose(rows: list[Value]) -> list[Value]:
 
 
 def add_lanes(vectors: list[Value]) -> Value:
-    """Lane i of the result is the sum of vector i's lanes, in one order however many there are."""
+    return fold_lanes(vectors, operator.add)
+
+
+def fold_lanes(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Lane i of the result is vector i's lanes combined, in one order however many there are."""
     count, lanes = len(vectors), vectors[0].type.lanes
     for stage in range(lanes.bit_length() - 1):
         pairs = zip(vectors[0::2], [*vectors[1::2], vectors[-1]], strict=False)
-        vectors = [low + high for low, high in (exchange(x, y, 1 << stage) for x, y in pairs)]
+        vectors = [combine(*exchange(x, y, 1 << stage)) for x, y in pairs]
     return vectors[0].shuffle(range(count))
 
 
