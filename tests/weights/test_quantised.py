@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from reference import LAYOUTS, assert_product, random, wide
 
 import tilemul as tm
+from tilemul.weights.packed import from_portable, to_portable
 
 MORE_ISAS = ["avx512", "neon_dot"]
 
@@ -92,6 +93,7 @@ def test_each_weight_is_decoded_to_the_bit(isa, format):
     ("format", "group", "run"),
     [
         ("int8", None, 128),
+        ("int8", 2555, 128),
         ("int8", 24, 24),
         ("int4", None, 32),
         ("int4", 128, 64),
@@ -110,7 +112,7 @@ def test_int8_precision_is_the_rounded_product(isa, format, group, run, m, layou
 
 
 @pytest.mark.parametrize("format", INTEGER_FORMATS)
-@pytest.mark.parametrize("group", [32, 128])
+@pytest.mark.parametrize("group", [32, 128, 256])
 def test_extreme_codes_do_not_saturate(isa, format, group):
     extreme = {"int8": 127, "int4": -8, "mxfp4": 6}[format]
     weights = tm.pack(np.tile([extreme, -extreme], (256, 4)), format, group=group)
@@ -118,6 +120,45 @@ def test_extreme_codes_do_not_saturate(isa, format, group):
     np.testing.assert_allclose(
         tm.matmul(a, weights, precision="int8"), a @ weights.unpack(), rtol=1e-6
     )
+
+
+@pytest.mark.parametrize("group", [None, 32])
+def test_int8_limits_the_sum_of_neighbours(group):
+    b = random((512, 40))
+    b[:, 0], b[:, 1] = 1, -1
+    weights = tm.pack(b, "int8", group=group)
+    assert weights.group == (group or 128)
+    levels = to_portable(weights)[1]["codes"].astype(int) - 128
+    assert abs(levels[0::2] + levels[1::2]).max() <= 128
+    for same in (weights, pickle.loads(pickle.dumps(weights))):
+        assert same._weights.reduced_range
+
+
+@pytest.mark.parametrize(
+    ("pair", "fits"),
+    [
+        ((64, 64), True),
+        ((-128, 0), True),
+        ((127, -128), True),
+        ((65, 64), False),
+        ((-2, -127), False),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 20])
+def test_pairs_at_and_past_the_limit_are_exact(isa, pair, fits, rows):
+    """One such column decides, wherever it lies. K ends within a block, and within a pair."""
+    levels = np.zeros((301, 1000), int)
+    levels[:, -1] = np.resize(pair, 301)
+    levels[-1] = 1
+    parts = {"codes": (levels + 128).astype("u1"), "scales": np.ones((3, 1000), "bfloat16")}
+    weights = from_portable({"format": "int8", "shape": levels.shape, "group": 128}, parts)
+    assert weights._weights.reduced_range == fits
+    np.testing.assert_array_equal(weights.unpack(), levels)
+    for signs in ((1, 1), (-1, -1), (1, -1), (-1, 1)):
+        a = np.tile(np.resize(signs, 301) * 127, (rows, 1))
+        np.testing.assert_array_equal(
+            tm.matmul(a.astype("f"), weights, precision="int8"), a @ levels
+        )
 
 
 @pytest.mark.parametrize("format", INTEGER_FORMATS)

@@ -1,7 +1,7 @@
 """Contenders on layers with quantised weights and, where they can, int8 activations.
 
-int8 has a scale for each column (ggml: for each 32), and int4 for each 32 along K. Each call runs
-`case.copies` layers in turn, in one graph where the library has graphs.
+int8 has a scale for each column (ggml: for each 32 along K; tilemul: 128), and int4 for each 32.
+Each call runs `case.copies` layers in turn, in one graph where the library has graphs.
 """
 
 import ctypes

@@ -24,7 +24,7 @@ Group = Annotated[
     int | None,
     Option(
         min=1,
-        help="How many weights along K share a scale. By default 32 for 4 bits, or else a column.",
+        help="How many weights along K share a scale. By default 32 for 4 bits, 128 for int8.",
     ),
 ]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="By default, one for each core.")]

@@ -87,6 +87,11 @@ class Scheme(NamedTuple):
     def has(self, name: str) -> bool:
         return name in dict(self.fields)
 
+    @property
+    def limits_pairs(self) -> bool:
+        """Whether it is what int8 weights in short groups are quantised to."""
+        return self.format.name == "int8" and self.fields == (("scales", BFLOAT16),)
+
 
 class Weights(NamedTuple):
     """What a `Packed` holds, whichever device lays it out."""
@@ -98,7 +103,9 @@ class Weights(NamedTuple):
     scheme: Scheme | None = None
     group: int = 0  # along K, if there are scales
     filter: tuple[int, ...] = ()  # its own shape, if the matrix is a `Window`'s filter
-    reduced_range: bool = False  # whether plain int8 values all lie from -64 to 64
+    # Whether vpmaddubsw cannot saturate on them: plain int8 values all lie from -64 to 64, and the
+    # levels of a scheme with `limits_pairs` add up, two by two along K, to at most 128 in size.
+    reduced_range: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:

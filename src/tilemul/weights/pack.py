@@ -14,7 +14,7 @@ from ..interop.tensors import array_layout
 from . import packed
 from .codes import FOUR_BIT_GROUP, as_matrix, format_name, group_size
 from .packed import PLAIN_FORMATS, Packed
-from .quantise import QUANTISERS, quantise
+from .quantise import INT8_GROUP, QUANTISERS, quantise
 from .transfer import home_of, on_host
 
 PACK_FORMATS = (*PLAIN_FORMATS, *QUANTISERS)
@@ -29,8 +29,8 @@ def pack(b: Any, format: Any = None, *, group: int | None = None) -> Packed:
     Args:
         format: None keeps the values as they are. "bfloat16" and "float16" round them. "int8",
             "int4", "float8_e4m3fn" and "mxfp4" quantise them, with scales.
-        group: How many values along K share a scale. By default 32 for the 4-bit formats, and
-            the whole column for the others.
+        group: How many values along K share a scale. By default 32 for the 4-bit formats, 128
+            for "int8", and the whole column for float8.
     """
     matrix = as_matrix(b, "b")
     layout = array_layout(matrix, "b")
@@ -92,6 +92,7 @@ def describe(shape: tuple[int, ...], dtype: DType, format: Any, group: int | Non
             )
         return Weights(k, n, PLAIN_FORMATS.get(name or "", dtype), name is not None)
     chosen = FORMATS[name]
-    size = group_size(FOUR_BIT_GROUP if group is None and chosen.bits == 4 else group, k)
-    scheme = Scheme.of(chosen, quantise(chosen, 1, np.zeros((1, 0), np.float32)))
-    return Weights(k, n, UINT8, True, scheme, size)
+    usual = {"int8": INT8_GROUP}.get(name, FOUR_BIT_GROUP if chosen.bits == 4 else None)
+    size = group_size(usual if group is None else group, k)
+    scheme = Scheme.of(chosen, quantise(chosen, size, np.zeros((1, 0), np.float32)))
+    return Weights(k, n, UINT8, True, scheme, size, reduced_range=scheme.limits_pairs)

@@ -12,7 +12,9 @@ from ..core.counting import ceil_div
 from ..core.dtypes import BFLOAT16, FLOAT8_E4M3
 from ..core.formats import Array, Format, Parts
 
+INT8_GROUP = 128  # activations are scaled as often, so these scales take no more time
 _LEAST_SCALE = np.float32(2.0**-126)  # smaller ones are slow on many CPUs, and cannot be inverted
+_GREATEST_SCALE = np.float32(2.0**120)  # that pairs may ask for, which `check_scales` still allows
 # e2m1's code for a size, by its doubled level in halves: midway between two levels is a whole half.
 _E2M1_CODES = np.searchsorted([1, 3, 5, 7, 10, 14, 20], np.arange(32), "right").astype(np.uint8)
 
@@ -33,8 +35,15 @@ def quantise(format: Format, group: int, weights: Array) -> Parts:
 
 
 def _int8(x: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """In a short group, neighbours' sum is scaled to 127 too, which costs little accuracy there.
+    `Weights.reduced_range` says what it gains."""
     scales = np.maximum(np.maximum(high, -low) / 127, _LEAST_SCALE)
-    x *= 1 / scales
+    if x.shape[1] <= INT8_GROUP:
+        pairs = abs(x[:, :-1:2] + x[:, 1::2]).max(1, keepdims=True, initial=0)
+        scales = np.maximum(scales, np.minimum(pairs / 127, _GREATEST_SCALE))
+        scales = ((scales.view(np.uint32) + 0xFFFF) >> 16).astype(np.uint16)  # rounded up
+        scales = scales.view(BFLOAT16.to_numpy())
+    x *= 1 / scales.astype(np.float32)
     return np.rint(x, out=x).astype(np.int8).view(np.uint8) ^ 128, scales
 
 

@@ -102,7 +102,7 @@ class QuantiseKernel(NamedTuple):
         inverses.store(127 / size)
         inverses = inverses.pinned()  # so that loads broadcast them
 
-        sums, rounder = [], function.constant(_ROUNDER, F32)
+        sums, rounder = [], function.constant(_ROUNDER + 128 * self.instruction.reduced_range, F32)
         for i, row in enumerate(rows):
             for at in range(0, 4 * length, CACHE_LINE):
                 (row + (4 * length + at)).prefetch()
@@ -114,6 +114,8 @@ class QuantiseKernel(NamedTuple):
                 codes = codes.shuffle(i & ~3 | (0, 2, 1, 3)[i & 3] for i in range(length))
             (block + (CODES + i * length * operand.size)).store(codes.to(element_of(operand)))
 
+        if self.instruction.reduced_range:  # a is unsigned, and the weights hold the correction
+            return
         both = fold_lanes(sums, operator.add)
         low = (both << 16) >> 16
         high = (both - low) >> 16

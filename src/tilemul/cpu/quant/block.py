@@ -4,6 +4,9 @@ It holds a vector for each of the scheme's fields, then the codes in words: a wo
 bytes for one column, side by side as byte instructions take them. Under 8 bits, a byte's two
 nibbles lie four apart along K, and one more word holds the block's higher bits. float8 is never
 multiplied as bytes, and lies [k][column].
+
+A scheme that limits pairs has one more field, each column's sum of levels. Where `vpmaddubsw`
+multiplies them, they are its signed operand; a is then shifted by 128, and the sums take that off.
 """
 
 from collections.abc import Callable
@@ -11,10 +14,10 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from ...core.counting import ceil_div
-from ...core.dtypes import FLOAT32
+from ...core.dtypes import FLOAT32, INT16
 from ...core.formats import Format, Scheme
 from ...jit.convert import E4M3_AS_FLOAT16, convert, e4m3_over_256, element_of
-from ...jit.ir import F32, I32, U8, U32, Value
+from ...jit.ir import F32, I16, I32, U8, U32, Value
 from ..target.isa import Isa
 
 
@@ -22,6 +25,7 @@ class QuantBlock(NamedTuple):
     scheme: Scheme
     width: int
     length: int  # along K
+    signed: bool = False  # whether bytes are the levels themselves, without the middle
 
     @property
     def pairs(self) -> int:
@@ -39,7 +43,8 @@ class QuantBlock(NamedTuple):
 
     def offset(self, name: str) -> int:
         """Of a field, or of the codes, which come last."""
-        before = takewhile(lambda field: field[0] != name, self.scheme.fields)
+        sums = [("sums", INT16)] * self.scheme.limits_pairs
+        before = takewhile(lambda field: field[0] != name, [*self.scheme.fields, *sums])
         return self.width * sum(dtype.size for _, dtype in before)
 
     @staticmethod
@@ -65,6 +70,10 @@ class BlockReader:
         factors = f"{name}_factors"
         return value * self.field(factors) if self.qblock.scheme.has(factors) else value
 
+    def sums(self) -> Value:
+        """Of each column's levels, if they are signed."""
+        return (self.address + self.qblock.offset("sums")).load(I16.vector(self.width)).to(I32)
+
     def levels(self, pair: Value, second: Value | int) -> Value:
         """Four bytes for each column, of the first or second half of eight along K.
 
@@ -72,7 +81,7 @@ class BlockReader:
         """
         bits = self.format.bits
         if bits == 8:
-            return self._word(pair * 2 + second).view(U8)
+            return self._word(pair * 2 + second).view(U8) ^ 128 * self.qblock.signed
         second = pair.function.word(second)
         codes = (self._word(pair) >> (second * 4).to(U32)) & 0x0F0F0F0F
         if bits > 4:

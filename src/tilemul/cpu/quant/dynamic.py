@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ...core.dtypes import DType
 from ...jit.convert import element_of
-from ...jit.ir import F32, I16, I32, U16, Module, Value, Variable
+from ...jit.ir import F32, I16, I32, U8, U16, Module, Value, Variable
 from ..gemm.microkernel import Band, apart, update
 from ..target.caches import CACHE_LINE
 from ..target.instructions import zero_acc
@@ -77,11 +77,11 @@ class DynamicMicrokernel(NamedTuple):
             def from_a(row: int) -> Value:
                 at = CODES + (row * qblock.length + 4 * second) * operand.size + 4 * odd
                 codes = _spread(a + (pair * (8 * operand.size) + at), qblock.width)
-                return codes.view(element_of(operand))
+                return codes.view(U8 if instruction.reduced_range else element_of(operand))
 
             def from_b(i: int) -> Value:
                 levels = b[i].levels(pair, second)
-                if instruction.signs == "same":  # so those of 8 bits go without their middle
+                if instruction.signs == "same" or instruction.reduced_range:  # as signed bytes
                     return (levels ^ qblock.scheme.format.middle & 128).to(element_of(operand))
                 if operand.size == 1:
                     return levels
@@ -114,6 +114,7 @@ class DynamicMicrokernel(NamedTuple):
     ) -> None:
         isa, width = b[0].isa, self.qblock.width
         fields = [self._factors(block) for block in b]
+        shifts = [block.sums() * -128 for block in b if self.instruction.reduced_range]
         for row in range(self.rows):
             a_scale, correction, codes = (
                 _spread(a + (field + 4 * row), width) for field in (SCALES, CORRECTIONS, SUMS)
@@ -121,7 +122,7 @@ class DynamicMicrokernel(NamedTuple):
             for i, (scale, zero, offset) in enumerate(fields):
                 a_scale, codes, place = a_scale.view(F32), codes.view(F32), row * len(b) + i
                 whole = acc[row][i].value
-                whole += correction.view(whole.type)
+                whole += shifts[i] if shifts else correction.view(whole.type)
                 if self.instruction.in_halves:
                     whole = _add_halves(isa, whole)
                 x = whole.to(F32) if zero is None else codes.times_plus(zero, whole.to(F32))

@@ -25,7 +25,8 @@ _MOST_ELEMENTS_AT_ONCE = 1 << 22  # over all threads, which bounds the memory th
 def panels_for(isa: Isa, weights: Weights) -> Panels:
     k, n, scheme, width = weights.k, weights.n, weights.scheme, isa.lanes(FLOAT32)
     assert scheme
-    qblock = QuantBlock(scheme, width, _block_length(scheme, weights.group, k, width))
+    signed = scheme.limits_pairs and isa.instruction_for_levels(128, True).reduced_range
+    qblock = QuantBlock(scheme, width, _block_length(scheme, weights.group, k, width), signed)
     count, source = (
         max(1, _BLOCK_K // qblock.length),
         OperandLayout(UINT8, "quantised", False, width, 4, qblock),
@@ -67,16 +68,23 @@ def pack(isa: Isa, weights: Weights, columns: Callable[[slice], Parts]) -> tuple
         (ceil_div(weights.n, panels.layout.width), panels.panel), np.dtype(np.uint8)
     )
     chunks = list(chunks_of(*shape)) if storage.size else []
+    limits_pairs = bool(weights.scheme and weights.scheme.limits_pairs)
     size = shape[0] * (chunks[0].stop if chunks else 1)
     threads = min(pool.get_num_threads(), len(chunks), _MOST_ELEMENTS_AT_ONCE // max(size, 1))
 
-    def fill(chunk: slice) -> None:
-        _fill(panels, storage, chunk.start, columns(chunk))
+    def fill(chunk: slice) -> bool:
+        _fill(panels, storage, chunk.start, parts := columns(chunk))
+        return limits_pairs and _has_small_pairs(parts["codes"])
 
     with ThreadPoolExecutor(max(threads, 1)) as workers:  # NumPy releases the GIL
-        list(workers.map(fill, chunks) if threads > 1 else map(fill, chunks))
+        small = list(workers.map(fill, chunks) if threads > 1 else map(fill, chunks))
     storage.flags.writeable = False
-    return panels, storage
+    return panels_for(isa, weights._replace(reduced_range=limits_pairs and all(small))), storage
+
+
+def _has_small_pairs(codes: Array) -> bool:
+    sums = np.add(codes[:-1:2], codes[1::2], dtype=np.int16)  # each with its middle
+    return bool(sums.min(initial=256) >= 128 and sums.max(initial=256) <= 384)
 
 
 def chunks_of(k: int, n: int) -> Iterator[slice]:
@@ -113,8 +121,10 @@ def _fill(panels: Panels, storage: Array, first: int, parts: Parts) -> None:
         put(qblock.offset(name), rows)
 
     codes: Array = np.zeros((count * length, across * width), np.uint8)
-    codes[:k, :n] = parts["codes"]
+    codes[:k, :n] = parts["codes"] ^ 128 if qblock.signed else parts["codes"]
     codes = codes.reshape(count, length, -1)
+    if qblock.scheme.limits_pairs:  # unused unless signed, but they keep the codes aligned
+        put(qblock.offset("sums"), codes.view(np.int8).sum(1, np.int16, keepdims=True))
     if length % 8:
         codes = np.pad(codes, ((0, 0), (0, -length % 8), (0, 0)))
     put(
@@ -166,6 +176,7 @@ def unpack(panels: Panels, storage: Array, columns: Array) -> Parts:
         words = take(qblock.offset("codes"), qblock.words, 4)
         codes = _from_words(qblock, words[..., None].view(np.uint8).swapaxes(2, 3))
     codes = codes.reshape(count, 8 * qblock.pairs, n)[:, : qblock.length]
+    codes = codes ^ 128 if qblock.signed else codes
     parts = {"codes": codes.reshape(count * qblock.length, n)[: panels.weights.k]}
     firsts = np.arange(0, panels.weights.k, panels.weights.group) // qblock.length
     for name, dtype in qblock.scheme.fields:

@@ -68,7 +68,8 @@ class _Dynamic(_Decoding):
         """Integer accumulators for each block, of a quantised to 8 bits and the levels of b."""
         isa, m, k, qblock = self.isa, self.m, self.k, self.b.qblock
         k = round_up(k, qblock.length)
-        instruction = isa.instruction_for_levels(qblock.scheme.format.middle)
+        reduced_range = self.problem.packing.weights.reduced_range
+        instruction = isa.instruction_for_levels(qblock.scheme.format.middle, reduced_range)
         vectors = ceil_div(self.n, qblock.width)
         reads = Reads(1.5, 0.3 + 0.6 * (qblock.scheme.format.bits in (5, 6)), widest=4)
         tile = self.tile(instruction, m, qblock.width, reads)

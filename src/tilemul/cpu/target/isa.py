@@ -21,7 +21,7 @@ class Instruction(NamedTuple):
     signs: str = "mixed"  # of two byte operands: one of each, both the "same", or "any"
     height: int = 1  # rows of a that it takes at once
     in_halves: bool = False  # sums in a lane's two 16-bit halves, so only for small operands
-    reduced_range: bool = False  # needs b's bytes to lie from -64 to 64
+    reduced_range: bool = False  # needs weights that have it
     registers: int = 1  # for a vector of sums; two for complex numbers, and for int64 in halves
 
     @property
@@ -81,12 +81,11 @@ class Isa(NamedTuple):
         )
         return next(row for row in rows if row.operand in wanted and not row.in_halves)
 
-    def instruction_for_levels(self, middle: int) -> Instruction:
-        """For rounded activations, times unsigned bytes that lie around `middle`."""
+    def instruction_for_levels(self, middle: int, reduced_range: bool = False) -> Instruction:
+        """For rounded activations, times bytes that lie around `middle`."""
         fits = (x for x in self.instructions if x.acc == INT32 and x.depth > 1 and x.height == 1)
-        return next(
-            row for row in fits if (middle < 128 or not row.in_halves) and not row.reduced_range
-        )
+        fits = (x for x in fits if x.reduced_range <= reduced_range)
+        return next(row for row in fits if middle < 128 or not row.in_halves)
 
     def instruction_for(self, dtype: DType, reduced_range: bool = False) -> Instruction:
         """What a large product of two matrices of this type uses."""
