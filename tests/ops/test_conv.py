@@ -85,6 +85,17 @@ def convolutions(draw):
     return layout, *shapes, options
 
 
+@pytest.mark.parametrize(
+    ("dtype", "channels", "taps", "width"),
+    [("float32", 3, 7, 23), ("float32", 1, 2, 3), ("int8", 3, 3, 18), ("bfloat16", 4, 5, 9)],
+)
+def test_first_layers_of_few_channels(isa, dtype, channels, taps, width):
+    x, w = random((2, channels, 11, width), dtype), random((20, channels, taps, 3), dtype)
+    options = {"stride": 2, "padding": ((3, 2), (1, 2))}
+    y = tm.conv2d(into("NHWC", x), w, layout="NHWC", **options)
+    assert_convolution(out_of("NHWC", y), x, w, **options)
+
+
 @settings(max_examples=60)
 @given(convolutions(), st.sampled_from(list(LAYOUTS)), st.booleans())
 def test_floats(isa, convolution, order, packed):

@@ -5,8 +5,9 @@ the result. `bases` has each tensor's address for this matrix of the batch, and 
 accumulators of a shifted row of zeros.
 """
 
+import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple, Protocol
 
 from .. import system
@@ -24,6 +25,9 @@ from .target.isa import Isa
 from .target.vectors import Access, first_lanes, load, transpose
 
 _TRANSPOSED_ROWS = 256
+# Longer functions are bound by their arithmetic, and gain nothing in a microkernel.
+_QUICK = ("acc", "input", "add", "subtract", "multiply", "minimum", "maximum", "relu", "relu6")
+_MOST_FUSED_STEPS = 10
 # Short rows share their masks and their bias in groups. Long ones are better stored one by one.
 _SHORT_ROW_BYTES, _HELD_ROWS = 768, 8
 
@@ -74,6 +78,17 @@ class EpilogueKernel(NamedTuple):
     def is_needless(self) -> bool:
         """Whether they would then be the result."""
         return self.can_hold_acc and self.expression.is_empty and not self.types.checked
+
+    @property
+    def can_fuse(self) -> bool:
+        """Whether a microkernel could have a copy of it for each accumulator."""
+        steps, types = self.expression.steps, self.types
+        is_short = len(steps) <= _MOST_FUSED_STEPS and all(x[0] in _QUICK for x in steps)
+        is_plain = self.tensors[0].columns == "unit" and all(
+            x.columns != "any" for x in self.tensors
+        )
+        is_plain &= types.acc.size == types.steps.size == 4 and not types.checked
+        return is_short and is_plain and not (self.split or self.transposed or self.sink)
 
     def generate(self, module: Module, isa: Isa) -> None:
         _generate(module, isa, self)
@@ -195,7 +210,7 @@ class Epilogue:
         height = is_short.select(_HELD_ROWS, 1)
 
         def down(first: Value, column: Value, lanes: int, count: Value | None) -> None:
-            held = {x: x.stored(first, column + left, lanes, count) for x in self.repeated}
+            held = self.hold(first, column + left, lanes, count)
             with function.loop(first, (first + height).at_most(rows)) as row:
                 for tensor in (self.result, *self.inputs) if self.spec.streams else ():
                     tensor.prefetch(row + top + rows, column + left, lanes)
@@ -208,23 +223,33 @@ class Epilogue:
             with function.loop(columns & -wide, columns, lanes) as column:
                 down(first, column, lanes, columns - column)
 
+    def hold(self, row: Value, column: Value, lanes: int, count: Value | None) -> "_Held":
+        """What is the same for every row."""
+        stored = {x: x.stored(row, column, lanes, count) for x in self.repeated}
+        factors, acc = self.inputs[: 2 * self.spec.expression.corrections], self.spec.types.acc
+        if not factors or not all(x in stored or x.access.columns == "value" for x in factors):
+            return _Held(stored, None)
+        values = [x.converted(stored.get(x), lanes, acc) for x in factors]
+        return _Held(stored, reduce(operator.add, map(operator.mul, values[::2], values[1::2])))
+
     def apply(
         self,
         total: Value,
         row: Value,
         column: Value,
         count: Value | None,
-        held: "dict[_Strided, Value] | None" = None,
+        held: "_Held | None" = None,
     ) -> None:
-        """`held` has inputs that are loaded already."""
         (expression, types, *_), inputs, lanes = self.spec, self.inputs, total.type.lanes
+        if held and held.correction is not None:
+            total, inputs = total - held.correction, inputs[2 * expression.corrections :]
+            expression = expression._replace(corrections=0)
 
         def read(tensor: _Strided, dtype: DType) -> Value:
-            if tensor.access.columns == "value":
-                return tensor.number.splat(lanes).to(element_of(dtype))
-            if not held or (stored := held.get(tensor)) is None:
+            stored = held.stored.get(tensor) if held else None
+            if stored is None and tensor.access.columns != "value":
                 stored = tensor.stored(row, column, lanes, count)
-            return convert(self.isa, stored, tensor.access.dtype, dtype)
+            return tensor.converted(stored, lanes, dtype)
 
         numbers = [x.number.to(F64) if x.access.columns == "value" else None for x in inputs]
         readers = [partial(read, x) for x in inputs]
@@ -236,6 +261,11 @@ class Epilogue:
             self.spec.sink.take(self, value, row, column, count)
         else:
             self.result.write(row, column, value, count)
+
+
+class _Held(NamedTuple):
+    stored: "dict[_Strided, Value]"
+    correction: Value | None  # the zero points' terms, if all of them are
 
 
 class _Strided:
@@ -265,6 +295,12 @@ class _Strided:
         return vectors.read(
             self.isa, access, address, self.column_stride, lanes, count, access.dtype
         )
+
+    def converted(self, stored: Value | None, lanes: int, dtype: DType) -> Value:
+        """A number has nothing stored."""
+        if stored is None:
+            return self.number.splat(lanes).to(element_of(dtype))
+        return convert(self.isa, stored, self.access.dtype, dtype)
 
     def write(self, row: Value, column: Value, vector: Value, count: Value | None) -> None:
         vectors.write(

@@ -72,10 +72,12 @@ def requantised(x: Value, new: DType, offset: Value | None = None) -> Value:
     fraction, whole = (23, I32) if x.type.bits == 32 else (52, I64)
     # Adding this leaves the nearest integer in the low bits, and keeps larger values larger.
     shift, least = x.like(1.5 * 2.0**fraction), -(2.0**20)
+    low, high = new.limits
+    if offset is None and not low:  # NaN then falls to the lower bound, with no step of its own
+        return ((x > 0).select(x, 0).at_most(high) + shift).view(whole).to(element_of(new))
     x = x.equals(x).select((x > least).select(x, least), 0)
     start = shift.view(whole) if offset is None else shift.view(whole) - offset.to(whole)
     moved = (x + shift).view(whole) - start
-    low, high = new.limits
     return moved.intrinsic("smax", low).intrinsic("smin", high).to(element_of(new))
 
 

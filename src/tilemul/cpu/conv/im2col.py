@@ -7,6 +7,7 @@ The address of each output's row of `a` goes into a table.
 """
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 from ...core.counting import ceil_div
@@ -19,10 +20,11 @@ from ..gemm.operands import OperandLayout
 from ..grid import GridTask, runs
 from ..runtime.records import Kernel, Record
 from ..target.isa import Isa
-from ..target.vectors import gather, in_order, load, transpose
+from ..target.vectors import gather, in_order, joined, load, transpose
 from .image import Image, channel_offset, inside, padding_of
 
 _SQUARE = 8  # pixels and channels that are transposed together
+_WOVEN_CHANNELS, _WOVEN_TAPS, _WOVEN_PIXELS = 4, 7, 4  # beyond which shuffles outnumber stores
 
 
 class Im2col(NamedTuple):
@@ -39,6 +41,7 @@ class Im2colKernel(NamedTuple):
     shift: bool
     has_vectors: bool  # whether the channels fill one
     tail: int  # channels after the last whole vector
+    woven: int  # the taps down, if pixels are so short that several of each are shuffled together
 
     def generate(self, module: Module, isa: Isa) -> None:
         _Copier(module, isa, self).generate()
@@ -72,7 +75,10 @@ def plan_im2col(
         across.taps - advance
     )
     layout = OperandLayout(x.dtype, order, x.byte_swapped)
-    kernel = Im2colKernel(layout, dtype, shift, piece >= lanes, piece % lanes)
+    dense = order == "k" and passes == 1 and x.row * step == piece * x.dtype.size
+    weaves = dense and piece == window.channels <= min(_WOVEN_CHANNELS, lanes - 1)
+    weaves &= down.taps <= _WOVEN_TAPS and down.size > 0
+    kernel = Im2colKernel(layout, dtype, shift, piece >= lanes, piece % lanes, down.taps * weaves)
     size = pixels * down.taps * window.channels * dtype.size + isa.vector
     return Im2col(kernel, piece, passes, step, advance), image, size
 
@@ -134,6 +140,12 @@ class _Copier:
         """Copies the pixels from `low` to `high`, and pads the rest."""
         function, record, image = self.function, self.record, self.image
         low, high, count = pixels
+        left = Variable(high - low)
+        if self.spec.woven:
+            with function.when(high - low >= _WOVEN_PIXELS):
+                at = source + (low * self.step + channel_offset(image, first))
+                self.weave(at, target + low * self.pitch, top, high - low)
+                left.value = low.like(0)
         with (
             function.loop(0, image.taps_down) as tap,
             function.loop(0, image.channels, record.piece) as channel,
@@ -143,9 +155,24 @@ class _Copier:
             to = target + (tap * image.channels + channel) * self.size
             at = source + (row * image.row_stride + channel_offset(image, first + channel))
             copy = self.copy_pixels if self.spec.source.order == "k" else self.transpose_pixels
-            copy(at + low * self.step, to + low * self.pitch, end - low)
+            copy(at + low * self.step, to + low * self.pitch, (end - low).at_most(left.value))
             with function.loop(0, count - (end - low)) as i:
                 self.pad(to + (i < low).select(i, i + (end - low)) * self.pitch)
+
+    def weave(self, source: Value, target: Value, top: Value, count: Value) -> None:
+        """Copies all taps down at once. One that is padding reads the nearest row meanwhile."""
+        image, taps, channels = self.image, self.spec.woven, self.spec.tail
+        type = element_of(self.spec.source.dtype).vector(_WOVEN_PIXELS * channels)
+        rows = (top + image.dilation_down * tap for tap in range(taps))
+        starts = [
+            source + row.at_most(image.height - 1).at_least(0) * image.row_stride for row in rows
+        ]
+        order = product(range(_WOVEN_PIXELS), range(taps), range(channels))
+        picks = [tap * type.lanes + pixel * channels + channel for pixel, tap, channel in order]
+        with self.function.loop(0, count, _WOVEN_PIXELS) as pixel:
+            pixel = pixel.at_most(count - _WOVEN_PIXELS)  # the last few are copied again
+            lines = [self.converted((start + pixel * self.step).load(type)) for start in starts]
+            (target + pixel * self.pitch).store(joined(lines).shuffle(picks))
 
     def pad(self, pixel: Value) -> None:
         with self.function.loop(0, self.whole, self.lanes) as channel:

@@ -15,7 +15,7 @@ from ..epilogue import EpilogueRecord
 from ..grid import Grid, GridTask
 from ..runtime.records import Kernel, Record, Table
 from ..target.isa import Isa
-from .microkernel import Strides
+from .microkernel import Corner, Strides
 from .pack import folded_strides
 
 _SHIFTED_ZEROS = 0x80808080
@@ -28,6 +28,7 @@ class Blocking(NamedTuple):
     tile_columns: int
     band: int  # strips to one call of a kernel
     microkernels: Table  # for each height from 1, that of whole tiles and that of the last columns
+    fused: Table  # if there is one, such a pair with the epilogue, for all strips but the last
     shifted: int  # whether a ends with a row of zeros; see `Strategy.shifted`
     # The first strips fetch the next block of b, each its own share.
     ahead_strips: int
@@ -183,7 +184,9 @@ class GemmTask(GridTask):
             row = first * blocking.tile_rows
             band_acc = acc + reused.select(is_last.select(band_rows, 0), row) * acc_row
             tile_rows = (height - row).at_most(blocking.tile_rows)
+            fuses = blocking.fused.differs(0) & ~is_last
             kernels = blocking.table("microkernels") + (tile_rows - 1) * 16
+            kernels = fuses.select(blocking.table("fused"), kernels)
             count = Variable(all_tiles + 1)  # the last may be empty
             with function.when(grid.triangle.differs(0), rarely=True):
                 reach = (
@@ -197,13 +200,23 @@ class GemmTask(GridTask):
             band_ahead = fetches.select(ahead + turn.value * blocking.ahead_strip, b)
 
             def run(kernel: Value, tile: Value, count: Value, columns: Value) -> None:
+                left = tile * blocking.tile_columns
+                corner = Record.on_stack(
+                    function,
+                    Corner,
+                    epilogue=self.epilogue.address,
+                    bases=self.bases,
+                    zeros=zeros + left * size,
+                    row=self.row + row,
+                    column=self.column + column + left,
+                )
                 function.call(
                     None,
                     kernel.load(),
                     strides.address,
                     a + first * strides.a_strip,
                     b + tile * strides.b_tile,
-                    band_acc + tile * blocking.tile_columns * size,
+                    fuses.select(corner.address, band_acc + left * size),
                     band_ahead + tile * strides.ahead_tile,
                     *(depth, strips, count, tile_rows, columns, continued.to(I64), fetches.to(I64)),
                 )
@@ -213,7 +226,7 @@ class GemmTask(GridTask):
             with function.when(extra > 0):
                 run(kernels + 8, tiles, tiles.like(1), extra)
             turn.value += strips
-            due = last & (~late | (turn.value > full))
+            due = last & ~fuses & (~late | (turn.value > full))
             with function.when(due & self.epilogue.kernel.differs(0) & grid.splits.equals(1)):
                 rows = late.select(
                     self.rows, (self.rows - row).at_most(strips * blocking.tile_rows)

@@ -14,6 +14,7 @@ from ...core.counting import ceil_div
 from ...core.dtypes import BFLOAT16, DType
 from ...jit.convert import convert, element_of
 from ...jit.ir import I32, I64, POINTER, Function, Module, Operand, Type, Value, Variable
+from ..epilogue import Epilogue, EpilogueKernel, EpilogueRecord
 from ..runtime.records import Record
 from ..target.caches import CACHE_LINE
 from ..target.instructions import multiply_add, multiply_add_square, settled, zero_acc
@@ -39,6 +40,16 @@ class Strides(NamedTuple):
     acc_k: int  # the block of K that is summed by itself, of which a call may span several
 
 
+class Corner(NamedTuple):
+    """Where a band starts. A microkernel with a fused epilogue gets this in place of `acc`."""
+
+    epilogue: int  # the address of its record
+    bases: int
+    zeros: int  # the accumulators of a shifted row of zeros
+    row: int
+    column: int
+
+
 class Microkernel(NamedTuple):
     """Each step broadcasts a value from each row of a, against vectors along b's columns."""
 
@@ -55,6 +66,7 @@ class Microkernel(NamedTuple):
     indirect: bool = False  # whether a is a table of its rows' addresses
     streams: bool = False  # whether to fetch a later strip of a
     clamped: bool = False  # whether it serves any edge, by repeating the last row that is there
+    epilogue: EpilogueKernel | None = None  # to run on the accumulators, in their registers
 
     def generate(self, module: Module, isa: Isa) -> None:
         _generate(module, isa, self)
@@ -64,9 +76,16 @@ class Band:
     """The arguments and the outer loops that every kind of microkernel shares."""
 
     def __init__(
-        self, module: Module, isa: Isa, acc: DType, indirect: bool = False, clamped: bool = False
+        self,
+        module: Module,
+        isa: Isa,
+        acc: DType,
+        indirect: bool = False,
+        clamped: bool = False,
+        epilogue: EpilogueKernel | None = None,
     ) -> None:
         self.isa, self.stored, self.indirect, self.clamped = isa, element_of(acc), indirect, clamped
+        self.fused = epilogue
         self.function = Function(module, "kernel", None, *[POINTER] * 5, *[I64] * 7)
         record, self.a, self.b, self.acc, self.ahead, *numbers = self.function.arguments
         self.k, self.strips, self.count, self.rows, self.columns, self.continued, fetches = numbers
@@ -94,11 +113,18 @@ class Band:
                 a_rows = [(a + strides.a_row * self.row(i)).pinned() for i in range(rows)]
             acc, b_tile = self.acc + strip * rows * self.acc_row, strides.b_tile
             with self.function.loop(0, self.count) as tile:
+                self.place = strip * rows, tile * columns
                 tile_acc = acc + tile * (columns * self.stored.bits // 8)
                 yield a_rows, self.b + tile * b_tile, tile_acc, self.ahead + tile * self.ahead_tile
 
     def fetch_acc(self, acc: Value, rows: int, columns: int) -> None:
         """Fetches the lines that a tile will be stored to."""
+        if self.fused:
+            epilogue, word = self.epilogue(self.fused), self.function.word
+            later = _STRIPS_AHEAD * rows * self.fused.streams
+            for tensor, row in product((epilogue.result, *epilogue.inputs), range(rows)):
+                tensor.prefetch(word(row + later), word(0), columns)
+            return
         for row in range(rows):
             for offset in range(0, columns * self.stored.bits // 8, CACHE_LINE):
                 (acc + (self.acc_row * row + offset)).prefetch()
@@ -107,12 +133,38 @@ class Band:
         self, acc: Value, rows: list[list[Value]], ragged: bool, continued: Value
     ) -> None:
         lanes, last = rows[0][0].type.lanes, len(rows[0]) - 1
+        counts = [None] * last + [self.last_lanes(lanes) if ragged else None]
+        if self.fused:
+            self.finish(self.fused, rows, counts)
+            return
         pieces = [
-            (row, i * lanes, vector, self.last_lanes(lanes) if ragged and i == last else None)
+            (row, i * lanes, vector, counts[i])
             for row, vectors in enumerate(rows)
             for i, vector in enumerate(vectors)
         ]
         self.keep(acc, pieces, continued)
+
+    def finish(
+        self, spec: EpilogueKernel, rows: list[list[Value]], counts: list[Value | None]
+    ) -> None:
+        """Runs the epilogue down each column of vectors, which shares its bias and its scale."""
+        epilogue, word = self.epilogue(spec), self.function.word
+        lanes, size = rows[0][0].type.lanes, spec.types.acc.size
+        zeros = Record(Corner, self.acc).pointer("zeros") + self.place[1] * size
+        for i, count in enumerate(counts):
+            held = epilogue.hold(word(0), word(i * lanes), lanes, count)
+            totals = [vectors[i].to(self.stored) for vectors in rows]
+            if spec.shifted:
+                shift = (zeros + i * lanes * size).load(totals[0].type)
+                totals = [total - shift for total in totals]
+            for row, total in enumerate(totals):
+                epilogue.apply(total, word(row), word(i * lanes), count, held)
+
+    def epilogue(self, spec: EpilogueKernel) -> Epilogue:
+        """From the present tile's corner."""
+        corner, (row, column) = Record(Corner, self.acc), self.place
+        record, bases = Record(EpilogueRecord, corner.pointer("epilogue")), corner.pointer("bases")
+        return Epilogue(self.isa, spec, record, bases, corner.row + row, corner.column + column)
 
     def keep(
         self, acc: Value, pieces: list[tuple[int, int, Value, Value | None]], continued: Value
@@ -131,7 +183,7 @@ class Band:
 
 
 def _generate(module: Module, isa: Isa, spec: Microkernel) -> None:
-    band = Band(module, isa, spec.acc, spec.indirect, spec.clamped)
+    band = Band(module, isa, spec.acc, spec.indirect, spec.clamped, spec.epilogue)
     function, instruction = band.function, spec.instruction
     lanes, depth = isa.lanes(instruction.acc), instruction.depth
     reader = Reader(isa, spec.b, band.b_vector, band.b_step)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
 from ... import system
 from ...core.counting import ceil_div, even_share, round_up
@@ -27,6 +28,8 @@ from .strategies import Feed, Strategies, Strategy
 
 _BAND_CYCLES = 3_000  # of work for one call of a kernel
 _LEAST_SHARED_BLOCK = 128
+_MOST_FUSED_CYCLES = 128  # of products for one accumulator, beside which an epilogue is little
+_LEAST_FUSED_CYCLES = 20_000  # of a call, to be worth compiling one more kernel
 _MAX_FLOAT32_BLOCKS = 1024  # more than this many are added up in float64
 
 Sinks = Callable[[Problem], Sink]
@@ -94,6 +97,7 @@ class GemmPlanner:
         acc, epilogue, places = self.place_acc(placed, grid.splits, may_store, sinks)
         lines, (strips, strip, ahead_tile, ahead_pass) = self.fetch_ahead(b_strides[0])
         kernels = self.microkernels(partial(self.microkernel, a_step, b_layout, acc, lines))
+        fused = self.fused(kernels, epilogue.kernel) if may_store else []
         tile = strategy.tile_rows, strategy.tile_columns
         blocking = Blocking(
             self.block_k,
@@ -101,6 +105,7 @@ class GemmPlanner:
             *tile,
             self.band,
             kernels,
+            fused,
             self.shifted,
             strips,
             strip,
@@ -261,6 +266,23 @@ class GemmPlanner:
             for edge, width in enumerate((columns * (problem.n >= columns), problem.n % columns)):
                 table[2 * height - 2 + edge] = width and of_size(height, width)
         return table
+
+    def fused(self, kernels: Table, epilogue: Any) -> Table:
+        """Where K is short, the tallest microkernels run the epilogue themselves. That saves a
+        store and a load for each accumulator, and its steps overlap the next tile's products."""
+        strategy, problem, instruction = self.strategy, self.problem, self.strategy.instruction
+        cycles = problem.k / instruction.depth / instruction.rate
+        is_short = cycles <= _MOST_FUSED_CYCLES and problem.k <= min(self.block_k, self.acc_k)
+        repays = (
+            strategy.total_cycles >= _LEAST_FUSED_CYCLES
+            and self.partition.rows > strategy.tile_rows
+        )
+        if not (epilogue and epilogue.can_fuse and is_short and repays) or self.general:
+            return []
+        pair = kernels[-2:]
+        if not all("epilogue" in x._fields for x in pair if x):
+            return []
+        return [x and x._replace(epilogue=epilogue) for x in pair]
 
     def microkernel(
         self,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ...core.dtypes import DType
 from ...jit.convert import element_of
 from ...jit.ir import F32, I16, I32, U8, U16, Module, Value, Variable
+from ..epilogue import EpilogueKernel
 from ..gemm.microkernel import Band, apart, update
 from ..target.caches import CACHE_LINE
 from ..target.instructions import zero_acc
@@ -25,9 +26,10 @@ class DynamicMicrokernel(NamedTuple):
     acc: DType
     ragged: bool
     streams: bool  # whether b is read only once, and so is fetched just ahead of its use
+    epilogue: EpilogueKernel | None = None
 
     def generate(self, module: Module, isa: Isa) -> None:
-        band = Band(module, isa, self.acc)
+        band = Band(module, isa, self.acc, epilogue=self.epilogue)
         function, qblock, count = band.function, self.qblock, self.rows * self.vectors
         real, passes = F32.vector(qblock.width), passes_in(qblock, self.instruction)
         zeros, stack = (function.reserve(real, count, isa.vector).pinned() for _ in range(2))

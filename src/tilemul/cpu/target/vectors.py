@@ -136,12 +136,19 @@ def write(
         scatter(address, stride, stored, count)
 
 
+def joined(vectors: list[Value]) -> Value:
+    """End to end, as one vector."""
+    lanes = len(vectors) * vectors[0].type.lanes
+    while len(vectors) > 1:
+        pairs = zip(vectors[0::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [x.shuffle(range(2 * x.type.lanes), y) for x, y in pairs]
+    return vectors[0].shuffle(range(lanes))
+
+
 def interleave(vectors: list[Value]) -> Value:
     """Lane 0 of each vector, then lane 1 of each, and so on; their number is a power of two."""
     depth, (_, bits, lanes) = len(vectors), vectors[0].type
-    while len(vectors) > 1:
-        pairs = zip(vectors[0::2], vectors[1::2], strict=True)
-        vectors = [x.shuffle(range(2 * x.type.lanes), y) for x, y in pairs]
+    whole = joined(vectors)
 
     def transposed(vector: Value, run: int) -> Value:
         """Transposes each `depth` runs of `run` lanes."""
@@ -151,11 +158,9 @@ def interleave(vectors: list[Value]) -> Value:
         )
 
     if (depth, bits, lanes) != (4, 8, 16):
-        return transposed(vectors[0], lanes)
+        return transposed(whole, lanes)
     # Bytes cannot cross 128-bit quarters in one instruction, so words cross first.
-    return transposed(transposed(vectors[0].view(I32), 4).pinned().view(Type("u", 8)), 4).to(
-        vectors[0].type
-    )
+    return transposed(transposed(whole.view(I32), 4).pinned().view(Type("u", 8)), 4).to(whole.type)
 
 
 def exchange(x: Value, y: Value, span: int) -> tuple[Value, Value]:
