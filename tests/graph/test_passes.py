@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tilemul.graph import fusion, nodes, passes
 from tilemul.graph.executable import Executable
 from tilemul.graph.memory import Buffer, place
 from tilemul.graph.nodes import elementwise, given, in_order, product, reduce
+from tilemul.graph.plan import Plan
 from tilemul.graph.views import following, viewed
 
 
@@ -149,6 +151,7 @@ def test_a_graph_runs_on_numpy_with_sizes_of_its_own():
         chosen, result = np.arange(n)[:, None] % 10, np.empty((n, 4), "f")
         layouts = [Layout(x.dtype, y.shape, y.strides) for x, y in ((table, values), (ids, chosen))]
         out = Layout.contiguous(FLOAT32, result.shape)
-        executable.plan({"n": n}.get, layouts, [out], 2).run([values, chosen, result], None)
+        plan = Plan(partial(executable.lowered, {"n": n}.get, layouts, [out]), 2)
+        plan.run([values, chosen, result], None)
         weights = np.exp(values[chosen[:, 0]])
         np.testing.assert_allclose(result, weights / weights.sum(1, keepdims=True), rtol=1e-5)

@@ -148,8 +148,9 @@ def drawn(run: Run, rng: random.Random) -> Run:
 def accelerated(model: Any, dtype: str) -> Any:
     from ..torch import accelerate
 
-    format = None if dtype == "float32" else dtype
-    return accelerate(model, format, format, compile=True)
+    if dtype == "float32":  # on a CPU, this only permits Winograd's method
+        return accelerate(model, precision="tf32", compile=True)
+    return accelerate(model, dtype, dtype, compile=True)
 
 
 def tilemul(run: Run, threads: int) -> Prepared:

@@ -50,19 +50,22 @@ class CompiledForward:
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         module = self.module
-        if torch.compiler.is_compiling() or not _is_inference(module):
-            return type(module).forward(module, *arguments, **named)
-        self._compiled = self._compiled or self._compile([*arguments, *named.values()])
+        if torch.compiler.is_compiling():
+            return _forward(module, *arguments, **named)
+        inputs = [x for x in (*arguments, *named.values()) if isinstance(x, torch.Tensor)]
+        if not _is_inference(module, inputs):
+            return _forward(module, *arguments, **named)
+        self._compiled = self._compiled or self._compile(inputs)
         with torch._dynamo.config.patch(_settings()):
             return self._compiled(module, *arguments, **named)
 
-    def _compile(self, arguments: list[Any]) -> Any:
+    def _compile(self, inputs: list[Any]) -> Any:
         from .compiler.backend import backend
 
         # Dynamo keeps graphs on a function's code. With its own, a model's go when it does.
         own = FunctionType(_forward.__code__.replace(), globals())
         # A picture's sides seldom change, and are slow to capture as symbols until they do.
-        has_pictures = any(torch.is_tensor(x) and x.ndim > 3 for x in arguments)
+        has_pictures = any(x.ndim > 3 for x in inputs)
         return torch.compile(
             own,
             backend=partial(backend, report=self.fallbacks),
@@ -94,13 +97,13 @@ def _forward(module: nn.Module, /, *arguments: Any, **named: Any) -> Any:
     return type(module).forward(module, *arguments, **named)
 
 
-def _is_inference(module: nn.Module) -> bool:
-    """Training, and whatever watches PyTorch's operators, need them one by one."""
-    if module.training or private.dispatch_modes() or private.is_transformed():
+def _is_inference(module: nn.Module, inputs: list[Any]) -> bool:
+    """Gradients, and whatever watches PyTorch's operators, need those one by one."""
+    if private.dispatch_modes() or private.is_transformed() or private.is_tracing():
         return False
-    if private.is_tracing():
+    if torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters()):
         return False
-    return not (torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters()))
+    return all(x.is_cpu for x in inputs)
 
 
 def entries(module: nn.Module) -> Iterator[nn.Module]:

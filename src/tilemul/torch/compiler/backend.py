@@ -79,7 +79,10 @@ def _captured(graph: Any, inputs: list[Any]) -> tuple[Callable[..., Any], Counte
         outputs = tree_map(capture.held, results)
         if _modes() != modes:
             raise NotImplementedError("it leaves a mode switched")
-    return capture.schedule.finish(outputs), capture.fallbacks
+    native = capture.schedule.finish(outputs)
+    if capture.fallbacks and (has_gradients or modes[2]):  # both have had their effect already
+        native = torch.no_grad()(torch.autocast("cpu", enabled=False)(native))
+    return native, capture.fallbacks
 
 
 def _operators(graph: Any) -> list[str]:

@@ -12,8 +12,9 @@ from ...core.dtypes import DTYPES, DType
 from ...core.layout import Layout
 from ...cpu import host
 from ...cpu.runtime import pool
-from ...graph.executable import Executable, Plan
+from ...graph.executable import Executable
 from ...graph.nodes import Node, Shape
+from ...graph.plan import Plan
 from ...interop.torch import TORCH
 
 _MOST_PLANS = 512
@@ -87,8 +88,8 @@ class Stage:
             steps = tuple(map(value_of, steps))
             outputs.append(_layout(shape, steps, dtype, True))
             makers.append(partial(torch.empty_strided, shape, steps, dtype=dtype, device="cpu"))
-        inputs = [*layouts, *kinds.each]
-        return self.executable.plan(value_of, inputs, outputs, threads, TORCH.openmp_user()), makers
+        lower = partial(self.executable.lowered, value_of, [*layouts, *kinds.each], outputs)
+        return Plan(lower, threads, TORCH.openmp_user()), makers
 
 
 class _Kinds:
