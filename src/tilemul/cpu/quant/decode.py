@@ -80,8 +80,10 @@ def _each_weight(
     panels: list[Value],
     k: Value,
     use: Callable[[int, Value, Value], None],
+    fetch_for: Callable[[Value, Value], None] | None = None,
 ) -> None:
-    """Calls `use(panel, index along K, vector of weights)`, in order along K for each panel."""
+    """Calls `use(panel, index along K, vector of weights)`, in order along K for each panel.
+    Before each eight along K it calls `fetch_for(block, pair)`."""
     function = k.function
     with function.loop(0, (k + (qblock.length - 1)) // qblock.length) as block:
         readers = [
@@ -90,6 +92,8 @@ def _each_weight(
         first = block * qblock.length
         count = (k - first).at_most(qblock.length)
         with function.loop(0, count // 8) as pair:
+            if fetch_for:
+                fetch_for(block, pair)
             for second in (0, 1):
                 for panel, read in enumerate(readers):
                     for i, weights in enumerate(read(pair, second)):
@@ -137,6 +141,11 @@ def _generate_microkernel(module: Module, isa: Isa, spec: DecodingMicrokernel) -
                 a = (start + index * a_step).load(F32).splat(qblock.width)
                 row[panel].value = a.times_plus(weights, row[panel].value).pinned()
 
+        def fetch_for(block: Value, pair: Value) -> None:
+            share = qblock.size // qblock.pairs
+            ahead = stream_ahead(band, qblock, b, first + block)
+            fetch(band, ahead + pair * share, spec.vectors, share)
+
         panels = apart(b + first * qblock.size, band.b_vector, spec.vectors)
-        _each_weight(isa, qblock, panels, k, multiply)
+        _each_weight(isa, qblock, panels, k, multiply, fetch_for)
         band.keep_vectors(acc, [[x.value for x in row] for row in totals], spec.ragged, continued)
