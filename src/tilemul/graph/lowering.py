@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,6 +90,17 @@ class Lowering:
                 tensor.home.last = len(self.launches)
         self.launches.append(Launch(job, tensors))
 
+    @staticmethod
+    def _permit_overwriting(result: Tensor, others: list[Tensor], *read_anywhere: Tensor) -> None:
+        """A kernel reads an input that lies as its result does before it writes that place."""
+        if type(result.home) is Buffer:
+            alike = [x for x in others if x.layout == result.layout and not x.offset]
+            barred = [
+                x.home for x in (*others, *read_anywhere) if x not in alike or x in read_anywhere
+            ]
+            homes = (x.home for x in alike if x.home not in barred)
+            result.home.over = tuple(x for x in homes if type(x) is Buffer)
+
     def _view(self, operation: str, x: Tensor, shape: tuple[int, ...], options: Any) -> Tensor:
         if not (found := viewed(operation, x.layout, shape, options)):
             return self._view(operation, self._dense(x), shape, options)
@@ -123,8 +135,9 @@ class Lowering:
             if 0 in x.layout.shape:  # it has no address, and is only reduced away
                 x = x._replace(kind=NUMBER, home=None, offset=0)
             inputs[i] = self._stored(x) if count else x
-        plain = (x for x, count in zip(inputs, indexed, strict=True) if not count)
+        plain = [x for x, count in zip(inputs, indexed, strict=True) if not count]
         result = target or self._new(node.dtype, shape, *plain)
+        self._permit_overwriting(result, plain, *compress(inputs, indexed))
         sources = tuple(Source(x.kind, x.layout, n) for x, n in zip(inputs, indexed, strict=True))
         sweep = Sweep(formula, self.known(space), reduced, result.layout, sources)
         self._launch(sweep, result, *inputs)
@@ -148,6 +161,7 @@ class Lowering:
             axes, order = len(shape) - 2, (0, *order[2:], 1)
             operation = convolution(axes, *settings, ("NCW", "NCHW")[axes - 1], 0, f"conv{axes}d")
         result = target or self._buffer(_ordered(node.dtype, shape, order))
+        self._permit_overwriting(result, [] if is_attention else rest, a, b)
         names = ("v", "mask")[: len(rest)] if is_attention else ("input",) * len(rest)
         forms = [_form(x.kind, x.layout) for x in (a, b, result, *rest)]
         options = None, None, precision, expression, tuple(forms[3:]), names

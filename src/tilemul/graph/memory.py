@@ -20,11 +20,14 @@ class Buffer:
     first: int  # the launch that writes it
     last: int = 0  # the last that uses it
     offset: int = 0
+    over: tuple["Buffer", ...] = ()  # which that launch could overwrite, if it is their last
 
 
 def place(buffers: Sequence[Buffer]) -> int:
-    """Gives each, in order of birth, the lowest place that is free then. Returns the arena's
-    size."""
+    """Gives each, in order of birth, the lowest place that is free then. Returns the arena's size.
+
+    One that can overwrite another takes its place, which is in the cache already.
+    """
     live: list[tuple[int, int, int]] = []  # start, end and last launch
     most = 0
     for buffer in buffers:
@@ -33,7 +36,8 @@ def place(buffers: Sequence[Buffer]) -> int:
         for taken, end, _ in live:
             if start + size <= taken:
                 break
-            start = end
+            start = max(start, end)
+        start = next((x.offset for x in buffer.over if x.last == buffer.first), start)
         buffer.offset, most = start, max(most, start + size)
         insort(live, (start, start + size, buffer.last))
     return most
