@@ -89,6 +89,8 @@ def _rectangle(strategy: Strategy, threads: int, slowdown: float) -> tuple[int, 
     element = strategy.cycles * slowdown / (m * n)
     a_line = strategy.a.cycles + k * problem.tensors[0].dtype.size / BYTES_A_CYCLE / 2
     b_line = strategy.b.cycles + k * problem.tensors[1].dtype.size / BYTES_A_CYCLE / 2
+    if strategy.b.layout.qblock:  # a model's weights come from memory, best to one core each
+        b_line += k / BYTES_A_CYCLE
     cached_rows = level2 // 4 // (strategy.block_k * strategy.a.dtype.size)
 
     def cycles(size: tuple[int, int]) -> float:

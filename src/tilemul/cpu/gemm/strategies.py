@@ -62,7 +62,8 @@ class Strategy(NamedTuple):
         since nothing hides the wait for the first block."""
         problem, b, rows, caches = self.problem, self.b, self.tile_rows, system.caches()
         room = min(caches.level2, _MOST_LEVEL2) // 8 * (3 if problem.m > 16 * rows else 2)
-        most = room // (self.block_k * (b.dtype if b.packed else b.layout.dtype).size)
+        depth = min(self.block_k, problem.k or 1) if b.layout.qblock else self.block_k
+        most = room // (depth * (b.dtype if b.packed else b.layout.dtype).size)
         strip = caches.level1 // (rows * self.instruction.acc.size)
         changed = not problem.expression.is_empty or problem.types.result != problem.types.acc
         if problem.m <= rows and not b.packed:  # nothing is reused but the accumulators
@@ -70,7 +71,7 @@ class Strategy(NamedTuple):
         elif problem.m > 4 * STREAMS and (changed or self.shifted) and not problem.selection:
             most = min(most, strip // 4)  # which the epilogue should find in level 1
         if b.layout.qblock and not b.packed and rows < problem.m <= 16 * rows:
-            most = min(most, caches.level1 // min(self.block_k, problem.k or 1))
+            most = min(most, caches.level1 // depth)
         return even_share(problem.n, most, self.column_unit)
 
     @property

@@ -76,7 +76,9 @@ class _Dynamic(_Decoding):
         left = Feed(
             self.a, instruction.operand, True, 8 * k / qblock.length + 2.5 * k / qblock.width
         )
-        block_k = self.streamed(self.problem.packing.block_k)
+        # Even for many rows, a block is as long as leaves a strip of a in the level-1 cache.
+        unit, strip = self.problem.packing.block_k, tile.rows * instruction.operand.size
+        block_k = max(self.streamed(unit), min(4, self.caches.level1 // (3 * strip * unit)) * unit)
         cycles = k / instruction.depth * step_cycles(instruction, m, vectors, tile, reads)
         cycles += 3 * m * vectors * k / qblock.length + self.overhead(block_k, m, vectors, tile, 3)
         right = Feed(self.b, UINT8, False, 0)
