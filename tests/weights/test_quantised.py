@@ -226,6 +226,11 @@ def test_huge_weights_and_tiny_activations(format):
     np.testing.assert_allclose(tm.matmul(a, weights, precision="int8"), a @ weights.unpack(), 1e-5)
 
 
+@pytest.mark.parametrize("k", [32, 160, 576])
+def test_a_short_last_group_is_not_padded(k):
+    assert tm.pack(random((k, 16)), "int8").nbytes == 16 * (k + 4 * -(-k // 128))
+
+
 @pytest.mark.parametrize("group", [136, 2053, 4106])
 def test_awkward_groups_stay_compact(group):
     b = random((8212, 16))

@@ -52,7 +52,9 @@ class DynamicMicrokernel(NamedTuple):
                     later = ahead + index.value * passes * band.ahead_pass
                     if self.streams:
                         later = stream_ahead(band, qblock, b, index.value)
-                    acc = self._multiply(band, a, blocks, later)
+                    acc = self._multiply(
+                        band, a, blocks, later, band.k - index.value * qblock.length
+                    )
                     self._scale(a, blocks, acc, earlier.value, totals)
                     index.value += 1
                     leave_if(index.value >= end)
@@ -65,9 +67,9 @@ class DynamicMicrokernel(NamedTuple):
                 )
 
     def _multiply(
-        self, band: Band, a: Value, b: list[BlockReader], ahead: Value
+        self, band: Band, a: Value, b: list[BlockReader], ahead: Value, left: Value
     ) -> list[list[Variable]]:
-        """One block. Its accumulators start from zero, which takes no instruction's time."""
+        """One block, or what is `left` of K. Accumulators start from zero, which is free."""
         function, qblock, instruction = band.function, self.qblock, self.instruction
         operand = instruction.operand
         zero = zero_acc(band.isa, instruction, function)
@@ -93,7 +95,8 @@ class DynamicMicrokernel(NamedTuple):
 
         passes = passes_in(qblock, instruction)
         together, share = qblock.pairs // passes, qblock.size // passes
-        with function.turns(passes) as turn:
+        needed = ((left + (8 * together - 1)) // (8 * together)).at_most(passes)
+        with function.loop(0, needed) if passes > 1 else function.turns(1) as turn:
             if self.streams:
                 fetch(band, ahead + turn * share, len(b), share)
             else:

@@ -1,4 +1,5 @@
-"""Quantised weights as the CPU holds them: [panel][block], so each panel is one long stream."""
+"""Quantised weights as the CPU holds them: [panel][block], so each panel is one long stream.
+A panel's last block is cut short where K ends."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -16,6 +17,7 @@ from ..target.isa import Isa
 from .block import QuantBlock
 
 _BLOCK_K = 512
+_TAIL_UNIT = 32  # the last block's codes end at a multiple of this, as a microkernel's passes do
 _LONGEST_BLOCK = 8192  # it is summed as one block
 _CHUNK_ELEMENTS = 1 << 18  # as float32, about a level-2 cache
 _MOST_ELEMENTS_AT_ONCE = 1 << 22  # over all threads, which bounds the memory that packing needs
@@ -26,12 +28,13 @@ def panels_for(isa: Isa, weights: Weights) -> Panels:
     k, n, scheme, width = weights.k, weights.n, weights.scheme, isa.lanes(FLOAT32)
     assert scheme
     signed = scheme.limits_pairs and isa.instruction_for_levels(128, True).reduced_range
-    qblock = QuantBlock(scheme, width, _block_length(scheme, weights.group, k, width), signed)
+    qblock = QuantBlock(scheme, width, _block_length(scheme, weights.group, k), signed)
     count, source = (
         max(1, _BLOCK_K // qblock.length),
         OperandLayout(UINT8, "quantised", False, width, 4, qblock),
     )
-    panel = ceil_div(k, qblock.length) * qblock.size
+    unused = max(0, 8 * qblock.pairs - round_up(k % qblock.length or qblock.length, _TAIL_UNIT))
+    panel = ceil_div(k, qblock.length) * qblock.size - unused * width * scheme.format.bits // 8
     return Panels(
         weights,
         source,
@@ -42,14 +45,13 @@ def panels_for(isa: Isa, weights: Weights) -> Panels:
     )
 
 
-def _block_length(scheme: Scheme, group: int, k: int, width: int) -> int:
+def _block_length(scheme: Scheme, group: int, k: int) -> int:
     """Each block repeats its group's fields. Activations are quantised by the block too."""
     longest = QuantBlock.longest_for_integers(scheme.format)
     if scheme.format.group:
         return scheme.format.group
     if group >= k:
-        lengths = [length for length in (128, 64, 32) if length <= longest]
-        return min(lengths, key=lambda x: ceil_div(k, x) * QuantBlock(scheme, width, x).size)
+        return min(longest // _TAIL_UNIT * _TAIL_UNIT, round_up(max(k, 1), _TAIL_UNIT))
     divisors = [
         length for length in range(1, min(group, _LONGEST_BLOCK) + 1) if group % length == 0
     ]
@@ -93,26 +95,30 @@ def chunks_of(k: int, n: int) -> Iterator[slice]:
     return (slice(first, min(first + step, n)) for first in range(0, n, step))
 
 
-def _by_block(panels: Panels, storage: Array) -> tuple[QuantBlock, Array]:
-    """Storage as (block, panel, bytes)."""
-    qblock = panels.layout.qblock
-    assert qblock
-    shape = len(storage), panels.panel // qblock.size, qblock.size
-    return qblock, storage.reshape(shape).swapaxes(0, 1)
+def _places(qblock: QuantBlock, storage: Array, offset: int, rows: int, size: int) -> list[Array]:
+    """Rows of elements of that size, from an offset into each block: as (block, row, panel, column)
+    for the whole blocks, and for the last if it is short."""
+    count, rest = divmod(storage.shape[1], qblock.size)
+    whole = storage[:, : count * qblock.size].reshape(len(storage), count, qblock.size)
+    places = []
+    for blocks in (whole, storage[:, None, count * qblock.size :])[: 1 + bool(rest)]:
+        place = blocks[..., offset : offset + rows * size * qblock.width].view(f"u{size}")
+        shape = *place.shape[:2], place.shape[2] // qblock.width, qblock.width
+        places.append(place.reshape(shape).transpose(1, 2, 0, 3))
+    return places
 
 
 def _fill(panels: Panels, storage: Array, first: int, parts: Parts) -> None:
-    qblock, stored = _by_block(panels, storage)
+    qblock = panels.layout.qblock
     (k, n), width, length = parts["codes"].shape, qblock.width, qblock.length
-    across, count = ceil_div(n, width), len(stored)
-    stored = stored[:, first // width : first // width + across]
+    across, count = ceil_div(n, width), ceil_div(k, length)
+    storage = storage[first // width : first // width + across]
 
     def put(offset: int, rows: Array) -> None:
         """From (block, rows of the block, column)."""
-        unit = rows.itemsize * width
-        place = stored[..., offset : offset + rows.shape[1] * unit]
-        place = place.view(rows.dtype).reshape(count, across, -1, width)
-        place[...] = rows.reshape(count, -1, across, width).swapaxes(1, 2)
+        rows = rows.reshape(count, -1, across, width)
+        for place in _places(qblock, storage, offset, rows.shape[1], rows.itemsize):
+            place[...], rows = rows[: len(place), : place.shape[1]], rows[len(place) :]
 
     groups = np.arange(count) * length // panels.weights.group
     for name, dtype in qblock.scheme.fields:
@@ -159,16 +165,19 @@ def _from_words(qblock: QuantBlock, steps: Array) -> Array:
 
 def unpack(panels: Panels, storage: Array, columns: Array) -> Parts:
     """The portable form of those columns."""
-    qblock, stored = _by_block(panels, storage)
-    count, width, n = len(stored), qblock.width, len(columns)
+    qblock, n = panels.layout.qblock, len(columns)
+    count, (panel, column) = (
+        ceil_div(panels.weights.k, qblock.length),
+        divmod(columns, qblock.width),
+    )
 
     def take(offset: int, rows: int, size: int) -> Array:
         """As (block, rows of the block, column)."""
-        place = stored[..., offset : offset + rows * size * width].view(f"u{size}")
-        place = place.reshape(*stored.shape[:2], rows, width).swapaxes(1, 2)
-        return np.ascontiguousarray(place[..., columns // width, columns % width]).reshape(
-            count, rows, n
-        )
+        taken, first = np.zeros((count, rows, n), f"u{size}"), 0
+        for place in _places(qblock, storage, offset, rows, size):
+            taken[first : first + len(place), : place.shape[1]] = place[..., panel, column]
+            first += len(place)
+        return taken
 
     if qblock.scheme.format.is_float:
         codes = take(qblock.offset("codes"), 8 * qblock.pairs, 1)
