@@ -227,6 +227,8 @@ class GemmPlanner:
             steps = problem.packing.block_k / self.depth
             row = int(problem.packing.panel / steps * strategy.tile_columns / layout.width)
             strips = UNROLL + 1  # the last is for what rounding down left
+            if (few := ceil_div(problem.m, strategy.tile_rows)) < strips:  # each then takes more
+                strips, row = few, ceil_div(UNROLL * row * 33, 32 * few)
             passes = ceil_div(self.block_k, UNROLL * self.depth)
             tiles = ceil_div(self.block_columns, strategy.tile_columns)
             return ceil_div(row, CACHE_LINE), (strips, tiles * passes * row, passes * row, row)

@@ -58,7 +58,7 @@ class Strategy(NamedTuple):
     @property
     def block_columns(self) -> int:
         """A block of b takes 3/8 of the level-2 cache; a quarter, if few strips will reuse it
-        and the next must be fetched beside it. Few strips of quantised weights take far less,
+        and the next must be fetched beside it. Few strips of packed weights take far less,
         since nothing hides the wait for the first block."""
         problem, b, rows, caches = self.problem, self.b, self.tile_rows, system.caches()
         room = min(caches.level2, _MOST_LEVEL2) // 8 * (3 if problem.m > 16 * rows else 2)
@@ -70,8 +70,8 @@ class Strategy(NamedTuple):
             most = strip
         elif problem.m > 4 * STREAMS and (changed or self.shifted) and not problem.selection:
             most = min(most, strip // 4)  # which the epilogue should find in level 1
-        if b.layout.qblock and not b.packed and rows < problem.m <= 16 * rows:
-            most = min(most, caches.level1 // depth)
+        if problem.packing and not b.packed and rows < problem.m <= 16 * rows:
+            most = min(most, caches.level1 // (depth * b.layout.dtype.size))
         return even_share(problem.n, most, self.column_unit)
 
     @property
