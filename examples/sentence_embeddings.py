@@ -28,13 +28,17 @@ def milliseconds(model, batch):
 
 
 if __name__ == "__main__":
-    batch = AutoTokenizer.from_pretrained(NAME)(SENTENCES * 8, padding=True, return_tensors="pt")
-    model = AutoModel.from_pretrained(NAME)
-    exact, before = embed(model, batch), milliseconds(model, batch)
+    tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModel.from_pretrained(NAME)
+    query, batch = (
+        tokenizer(texts, padding=True, return_tensors="pt")
+        for texts in (SENTENCES[0], SENTENCES * 8)
+    )
+    exact, before = embed(model, batch), [milliseconds(model, x) for x in (query, batch)]
 
-    accelerate(model, weights="int8", precision="int8")
-    fast, after = embed(model, batch), milliseconds(model, batch)
+    accelerate(model, weights="int8", precision="int8", compile=True)
+    fast, after = embed(model, batch), [milliseconds(model, x) for x in (query, batch)]
 
-    print(f"32 sentences: {before:.1f} ms in PyTorch, {after:.1f} ms with int8")
+    for title, theirs, ours in zip(("One sentence", "32 sentences"), before, after, strict=True):
+        print(f"{title}: {theirs:.2f} ms in PyTorch, {ours:.2f} ms compiled with int8")
     print(f"Least cosine to float32: {(exact * fast).sum(1).min():.4f}")
     print(f"Similarities:\n{(fast[:4] @ fast[:4].T).numpy().round(2)}")

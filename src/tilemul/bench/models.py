@@ -151,11 +151,7 @@ def accelerated(model: Any, dtype: str) -> Any:
     if dtype == "float32":  # on a CPU, this only permits Winograd's method
         return accelerate(model, precision="tf32", compile=True)
     # Rounding a ResNet's first, narrow layers would cost more accuracy than all the others.
-    narrow = [
-        name
-        for name, x in model.named_modules()
-        if getattr(x, "out_channels", 0) <= 256 and getattr(x, "in_channels", 999) <= 64
-    ]
+    narrow = [name for name, x in model.named_modules() if getattr(x, "in_channels", 65) <= 64]
     return accelerate(model, {"": dtype, **dict.fromkeys(narrow)}, dtype, compile=True)
 
 
