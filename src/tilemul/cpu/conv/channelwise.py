@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ... import system
-from ...core.counting import even_share
+from ...core.counting import ceil_div, even_share
 from ...core.dtypes import INT32, DType
 from ...core.problem import Problem
 from ...core.window import Window
@@ -55,8 +55,11 @@ def plan(
     tasks = Partition(threads, max(1, int(items)), pixels, problem.n, problem.k, cycles)
     slides = across.dilation == 1 and across.stride < across.taps <= _MOST_SLIDING_TAPS
     taps, advance = (across.taps, across.stride) if slides else (1, 1)
-    epilogue, ragged = EpilogueKernel.of(problem, problem.types.acc), problem.n % (2 * lanes) > 0
-    kernel = _Kernel(x.dtype, x.byte_swapped, dtype, ragged, epilogue, taps, advance)
+    epilogue, tail = (
+        EpilogueKernel.of(problem, problem.types.acc),
+        ceil_div(problem.n % (2 * lanes), lanes),
+    )
+    kernel = _Kernel(x.dtype, x.byte_swapped, dtype, tail, epilogue, taps, advance)
     dense = x.row == problem.n * x.dtype.size and x.batch[2] == across.size * x.row
     far = problem.batch[0] * down.size * x.batch[2] > FAR * system.caches().level2 * threads
     record = _Record(
@@ -87,7 +90,7 @@ class _Kernel(NamedTuple):
     x: DType
     byte_swapped: bool
     dtype: DType  # of the arithmetic
-    ragged: bool  # whether the channels end within a pair of vectors
+    tail: int  # vectors of channels after the last whole pair, of which the last may be partial
     epilogue: EpilogueKernel
     taps: int  # across, that share what they read with neighbouring outputs; or 1
     advance: int  # places in the table from one output to the next
@@ -180,9 +183,8 @@ class _Task(GridTask):
 
             with function.loop(0, channels & -wide, wide) as channel:
                 convolve(channel, 2, None)
-            if self.spec.ragged:
-                with function.loop(channels & -wide, channels, self.lanes) as channel:
-                    convolve(channel, 1, channels - channel)
+            if self.spec.tail:
+                convolve(channels & -wide, self.spec.tail, channels & (wide - 1))
 
     def tabulate(self, x: Value, top: Value, left: Value) -> None:
         function, image, spec = self.function, self.image, self.spec
@@ -211,10 +213,13 @@ class _Task(GridTask):
         with function.loop(0, lines) as line:
             for i, panel in enumerate(panels):
                 taps = (line + lines * tap for tap in range(spec.taps))
+                last = (
+                    count - i * self.lanes if count is not None and i == len(panels) - 1 else None
+                )
                 weights = [(panel + tap * self.isa.vector).load(vector) for tap in taps]
                 for place in range(spec.places):
                     x = (self.table + (line * spec.places + place) * 8).load(POINTER) + at
-                    values = load(self.isa, x + i * self.lanes * spec.x.size, stored, count)
+                    values = load(self.isa, x + i * self.lanes * spec.x.size, stored, last)
                     values = convert(
                         self.isa, in_order(values, spec.byte_swapped), spec.x, spec.dtype
                     )
