@@ -7,13 +7,16 @@ from functools import partial
 import numpy as np
 import pytest
 
+import tilemul as tm
 from tilemul.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from tilemul.core.layout import Layout
-from tilemul.graph import fusion, nodes, passes
+from tilemul.cpu.runtime.program import workspace
+from tilemul.graph import fusion, joining, nodes, passes
 from tilemul.graph.executable import Executable
 from tilemul.graph.memory import Buffer, place
 from tilemul.graph.nodes import elementwise, given, in_order, product, reduce
 from tilemul.graph.plan import Plan
+from tilemul.graph.programs import quantising
 from tilemul.graph.views import following, viewed
 
 
@@ -140,6 +143,37 @@ def test_a_reshape_is_a_view_where_numpy_has_one():
 def test_a_result_follows_its_largest_input():
     last = Layout.ordered(FLOAT32, (2, 3, 4, 5), (0, 2, 3, 1))
     assert following(FLOAT32, last.shape, Layout.contiguous(FLOAT32, (3, 1, 1)), last) == last
+
+
+def encoder_parts(rows, chained=False):
+    """A norm and three int8 products of it, with what is needed to join their launches."""
+    rng = np.random.default_rng(0)
+    packed = [tm.pack(rng.standard_normal((300, 300), "f"), "int8") for _ in range(3)]
+    x, weights, outputs = floats(rows, 300), [floats(300, 300) for _ in packed], []
+    normed = x - reduce("max", x, [1])
+    for w in weights:
+        y = product(normed, w, "int8")
+        outputs.append(y + outputs[-1] if chained and outputs else y)
+    values = rng.standard_normal((rows, 300), "f")
+    layout = Layout.contiguous(FLOAT32, values.shape)
+    inputs = [layout, *(w._kind for w in packed)]
+    lower = partial(Executable([x, *weights], outputs).lowered, int, inputs, [layout] * 3)
+    plan, results = Plan(lower, 2), np.empty((3, rows, 300), "f")
+    plan.run([values, *(w._storage for w in packed), *results], None)
+    alone = [tm.matmul(values - values.max(1)[:, None], w, precision="int8") for w in packed]
+    np.testing.assert_array_equal(results, np.cumsum(alone, 0) if chained else alone)
+    return plan._parts(lower())[0]
+
+
+@pytest.mark.parametrize("rows", [1, 5, 23, 301])
+def test_a_norm_quantises_once_and_changes_no_bit(isa, rows):
+    parts = joining.hand_over_quantised(encoder_parts(rows), partial(quantising, isa, 2))
+    assert [part.steps[0].arguments.count(workspace()) for part in parts] == [1] * 4
+
+
+def test_products_of_one_input_are_one_step_unless_one_needs_another():
+    assert len(joining.merge_products(encoder_parts(40))) == 2
+    assert len(joining.merge_products(encoder_parts(40, chained=True))) == 4
 
 
 def test_a_graph_runs_on_numpy_with_sizes_of_its_own():

@@ -46,6 +46,8 @@ def accelerate(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     check_precision(precision)
+    if compile:
+        from . import compiler  # noqa: F401  # it refuses a PyTorch that is too old
     modules, skipped = dict(model.named_modules(remove_duplicate=False)), list[Any]()
     for name in [skip] if isinstance(skip, str) else skip:
         if name not in modules:

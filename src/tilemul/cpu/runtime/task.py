@@ -48,7 +48,13 @@ class Task:
         function, table = self.function, self.function.reserve(I64, len(arguments))
         for i, argument in enumerate(arguments):
             (table + 8 * i).store(argument)
-        same = {name: getattr(self.context, name) for name in Context._fields[2:]}
-        context = Record.on_stack(function, Context, record=record, arguments=table, **same)
         with function.loop(0, tasks) as index:
-            function.call(None, kernel, context.address, index, self.scratch)
+            self.delegate(kernel, record, table, index)
+
+    def delegate(self, kernel: Value, record: Value, arguments: Value, index: Value) -> None:
+        """Runs one task of another step."""
+        same = {name: getattr(self.context, name) for name in Context._fields[2:]}
+        context = Record.on_stack(
+            self.function, Context, record=record, arguments=arguments, **same
+        )
+        self.function.call(None, kernel, context.address, index, self.scratch)

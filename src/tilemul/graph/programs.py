@@ -1,0 +1,69 @@
+"""Each launch's own program, over its own slots. A model's layers are alike, so they are cached."""
+
+from array import array
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from ..core.formula import Sweep
+from ..cpu import host, planner
+from ..cpu.quant import handover
+from ..cpu.quant.handover import Quantised
+from ..cpu.rowwise import plan as rowwise
+from ..cpu.runtime import kernels
+from ..cpu.runtime.program import Program
+from ..cpu.runtime.records import encode
+from ..cpu.target.isa import Isa
+from ..dispatch.ladder import ladder_for
+from ..dispatch.request import Request
+from ..dispatch.statement import state
+
+_GENERAL_OPERATIONS = 1 << 30  # below which a plain product is not worth kernels for its own edges
+
+
+class Planned(NamedTuple):
+    program: Program
+    rows: tuple[int, ...] = ()  # their number, if that is an argument
+    quantised: tuple[Program, Quantised] | None = None  # a product's program for a in that format
+
+
+@lru_cache(4096)
+def planned(isa: Isa, job: Any, threads: int) -> Planned:
+    if isinstance(job, Sweep):
+        return Planned(_encoded(isa, rowwise.plan(isa, job, threads)))
+    if job.packing and (found := ladder_for(job, threads, _contraction)):
+        return found[0]._replace(rows=found[1:])
+    return _contraction(job, threads, False)
+
+
+@lru_cache(1024)
+def quantising(isa: Isa, threads: int, sweep: Sweep, format: Quantised) -> Program | None:
+    """For a sweep that also writes its result in that format, if it makes whole rows in order."""
+    (step,), result = rowwise.plan(isa, sweep, threads).steps, sweep.result
+    by_rows = sweep.reduced == (len(sweep.space) - 1,) and step.task.sweeps_columns  # type: ignore[attr-defined]
+    if not (by_rows and result.shape == sweep.space and result.is_contiguous):
+        return None
+    return _encoded(isa, handover.writing(step, format))
+
+
+def _contraction(request: Request, threads: int, rows_vary: bool) -> Planned:
+    problem, isa = state(request).problem._replace(rows_vary=rows_vary), host.isa()
+    is_plain = not (problem.packing or problem.window or problem.attention)
+    program = planner.plan(
+        isa, problem, threads, is_plain and problem.operations < _GENERAL_OPERATIONS
+    )
+    # A condition would hold for all later steps. Without it, the steps that are left always work.
+    if any(step.when is not None for step in program.steps):
+        steps = [step._replace(when=None) for step in program.steps if step.when is False]
+        program = program._replace(steps=steps)
+    reader = handover.reading(isa, problem, threads) if request.operation.name == "matmul" else None
+    return Planned(_encoded(isa, program), (), reader and (_encoded(isa, reader[0]), reader[1]))
+
+
+def _encoded(isa: Isa, program: Program) -> Program:
+    """With its kernels compiled and its records as plain words, which are quick to link."""
+    address = partial(kernels.address, isa)
+    steps = [
+        step._replace(task=address(step.task), record=array("q", encode(step.record, address)))  # type: ignore[arg-type]
+        for step in program.steps
+    ]
+    return Program(steps, program.workspace, None, program.derivation)
