@@ -127,6 +127,7 @@ def test_transposes_cost_no_copy():
     for subscripts in ("bqhd,bkhd->bhqk", "bqhd,bkhd->kq"):
         out = tm.einsum(subscripts, q, k)
         assert out.flags.c_contiguous
+        tm.einsum(subscripts, q, k, out=out.copy(), scale=0.125)  # compiling takes memory too
         tracemalloc.start()
         tm.einsum(subscripts, q, k, out=out, scale=0.125)
         assert tracemalloc.get_traced_memory()[1] < q.nbytes / 4
