@@ -200,6 +200,31 @@ def test_copies_stay_compiled_and_apart():
         assert "element-wise" in steps(twin, x)
 
 
+def test_a_shallow_copy_can_be_compiled_for_itself():
+    fast, x = accelerate(nn.LeakyReLU(0.5), compile=True), -torch.ones(2)
+    twin = accelerate(copy.copy(fast), compile=True)
+    twin.negative_slope = 2.0
+    assert (fast(x)[0], twin(x)[0]) == (-0.5, -2)
+
+
+def test_fx_traces_through_it():
+    (fast, model), x = pair(mlp(), compile=True), torch.randn(3, 40)
+    assert_close(torch.fx.symbolic_trace(nn.Sequential(fast))(x), model(x), **NEAR)
+
+
+def test_a_packed_weight_is_read_after_a_graph_break():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.head = nn.GRU(8, 8), nn.Linear(8, 9)
+
+        def forward(self, x):
+            return self.cell(x)[0] @ self.head.weight.T
+
+    (fast, model), x = pair(Recurrent(), compile=True), torch.randn(3, 8)
+    assert_close(fast(x), model(x), **NEAR)
+
+
 def test_a_model_that_is_dropped_is_freed():
     fast = accelerate(mlp().eval(), compile=True)
     fast(torch.ones(2, 40))

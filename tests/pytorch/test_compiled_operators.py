@@ -83,6 +83,19 @@ def test_dividing_by_a_tensor_of_integers_raises_as_usual():
         compiled(lambda x: 5 // x)[0](torch.arange(3))
 
 
+def test_dividing_by_a_size_that_wraps_to_0_raises_as_usual():
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(lambda x: x // len(x), dynamic=True)[0](torch.ones(256, dtype=torch.int8))
+
+
+def test_sizes_that_are_found_equal_are_captured():
+    inputs = torch.randn(3, 4), torch.randn(4, 3), torch.randn(3, 3)
+    fast, report = compiled(lambda a, b, c: a @ b + c.cumsum(0), dynamic=True)
+    for a, b, c in (inputs, (inputs[0], torch.randn(4, 4), inputs[0] + 1)):
+        assert_close(fast(a, b, c), a @ b + c.cumsum(0), **NEAR)
+    assert not report
+
+
 def test_norms_of_large_values():
     x = torch.arange(40000.0, 40004)
     (found,) = compiled(lambda x: [F.layer_norm(x, [4])])[0](x)
@@ -143,6 +156,15 @@ def test_spelled_out_attention():
     assert "attention" not in same(lambda *x: attend(*x, -2)[0], *inputs)
 
 
+def test_a_fill_replaces_an_earlier_mask():
+    def attend(q, k, later, padding):
+        least = torch.finfo(q.dtype).min
+        return (q @ k.mT + padding * least).masked_fill(later, least).softmax(-1) @ k
+
+    masks = torch.ones(5, 5).triu(1).bool(), torch.arange(5) < 2
+    assert "attention" in same(attend, *torch.randn(2, 3, 5, 8), *masks)
+
+
 def test_causal_attention_aligns_the_first_query_as_pytorch_does():
     attend = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     same(lambda q, k: attend(q, k, k), torch.randn(1, 4, 3, 8), torch.randn(1, 2, 7, 8))
@@ -183,6 +205,16 @@ def test_a_write_to_an_input_is_kept():
     x, (fast, report) = torch.zeros(3), compiled(lambda x: x.add_(1) * 2)
     assert [fast(x)[0], fast(x)[0], x[0]] == [2, 4, 2]
     assert "add_" in report
+
+
+@pytest.mark.parametrize("norm", [partial(F.batch_norm, training=True), F.instance_norm])
+def test_a_norm_in_training_writes_its_statistics(norm):
+    def function(x):
+        mean, variance = torch.zeros(4), torch.ones(4)
+        return norm(x, mean, variance), mean + 1
+
+    x = torch.randn(3, 4, 5) + 2
+    assert_close(compiled(function)[0](x), function(x))
 
 
 def test_operators_without_a_kernel_run_between_programs():
@@ -230,6 +262,23 @@ def test_modes_inside_a_graph():
     same(function, *inputs, near={"atol": 0.03, "rtol": 0.02})
     assert torch.is_grad_enabled()
     assert not torch.is_autocast_enabled("cpu")
+
+
+def test_a_graph_that_is_given_up_leaves_no_mode_on():
+    def cleared(x):
+        (y := x * 2).diagonal().zero_()
+        return y + torch.tensor([1.0, 2, 3])
+
+    def function(x):
+        with torch.autocast("cpu"), torch.inference_mode():
+            x = cleared(x)
+        return torch.vmap(cleared)(x)
+
+    x, (fast, report) = torch.randn(3, 3, 3), compiled(function)
+    assert_close(fast(x), function(x))
+    assert "zero_" in report
+    assert not torch.is_inference_mode_enabled()
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
 
 
 def test_gradients_are_pytorchs():

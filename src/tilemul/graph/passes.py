@@ -88,18 +88,17 @@ def find_attention(outputs: Sequence[Node]) -> list[Node]:
             x = x.inputs[0]
         return None
 
-    def scores(x: Node | None, shape: Any, may_mask: bool) -> tuple[Node, Any, list[Node]] | None:
+    def scores(x: Node | None, shape: Any, may_mask: bool) -> tuple[Node, Any, Node | None] | None:
         """Their product, their scale, and what is added to them."""
         if x is None or x.shape != shape:
             return None
         if x.operation == "product":
-            return x, 1.0, []
+            return x, 1.0, None
         for i, inner in enumerate(x.inputs):
-            scale, masks = _step_on_scores(x, i)
-            if (scale != 1 or (masks and may_mask)) and (
-                found := scores(own(inner), shape, may_mask and scale == 1)
-            ):
-                return found[0], found[1] * scale, found[2] + masks
+            if (scale := _scale(x, i)) != 1 and (found := scores(own(inner), shape, False)):
+                return found[0], found[1] * scale, None
+            if may_mask and _masks(x, i) and (found := scores(own(inner), shape, True)):
+                return found[0], found[1], _mask_after(x, i, found[2])
         return None
 
     def rule(node: Node) -> Node:
@@ -111,15 +110,13 @@ def find_attention(outputs: Sequence[Node]) -> list[Node]:
             return node
         if not (found := scores(own(weights.inputs[0]), weights.shape, True)):
             return node
-        (first, scale, masks), v = found, node.inputs[1]
+        (first, scale, mask), v = found, node.inputs[1]
         q, k = first.inputs
         if "input" in (k.operation, v.operation) and 2 in (len(k.shape), len(v.shape)):
             return node  # a layer's weights, which may be packed
         if not (q.dtype == k.dtype == v.dtype == node.dtype and 0 < abs(scale) < math.inf):
             return node
         q, k, v = (nodes.expand(x, (*node.shape[:-2], *x.shape[-2:])) for x in (q, k, v))
-        wide = [nodes.cast(x, widened(q.dtype)) for x in masks] if masks[1:] else masks
-        mask = sum(wide[1:], wide[0]) if masks else None
         return nodes.attention(
             q, nodes.transpose(k), v, mask, False, scale, first.options.precision
         )
@@ -127,20 +124,30 @@ def find_attention(outputs: Sequence[Node]) -> list[Node]:
     return rewritten(outputs, rule)
 
 
-def _step_on_scores(x: Node, i: int) -> tuple[float, list[Node]]:
-    """What a node does to its input `i`, if that is to scale it or to add a mask."""
-    if x.operation == "where":
-        fill = _value(x.inputs[3 - i]) if i else None
-        if fill is None or not fill <= _ABSORBING or x.dtype == FLOAT64:
-            return 1, []
-        added = [nodes.number(0.0, x.dtype), x.inputs[3 - i]]
-        return 1, [elementwise("where", x.inputs[0], *added[:: 1 if i == 1 else -1])]
-    if x.operation == "add":
-        return 1, [x.inputs[1 - i]]
+def _scale(x: Node, i: int) -> float:
+    """The constant that a node multiplies its input `i` by, or else 1."""
     factor = _value(x.inputs[1 - i]) if x.operation in ("multiply", "divide") else None
     if not factor or (x.operation, i) == ("divide", 1):
-        return 1, []
-    return factor if x.operation == "multiply" else 1 / factor, []
+        return 1
+    return factor if x.operation == "multiply" else 1 / factor
+
+
+def _masks(x: Node, i: int) -> bool:
+    """Whether a node adds to its input `i`, or fills it in a way that adding could."""
+    fill = _value(x.inputs[3 - i]) if x.operation == "where" and i else None
+    return x.operation == "add" or (fill is not None and fill <= _ABSORBING and x.dtype != FLOAT64)
+
+
+def _mask_after(x: Node, i: int, earlier: Node | None) -> Node:
+    """The same step, on the earlier mask in place of the scores. A fill then replaces an earlier
+    one, where their sum would be infinite."""
+    if x.operation == "add" and not earlier:
+        return x.inputs[1 - i]
+    inputs = (*x.inputs[:i], earlier or nodes.number(0.0, x.dtype), *x.inputs[i + 1 :])
+    dtype = widened(x.dtype) if earlier else x.dtype
+    return elementwise(
+        x.operation, *(y if y.dtype == BOOL else nodes.cast(y, dtype) for y in inputs)
+    )
 
 
 def expand_softmax(outputs: Sequence[Node]) -> list[Node]:

@@ -101,6 +101,8 @@ def _is_inference(module: nn.Module, inputs: list[Any]) -> bool:
     """Gradients, and whatever watches PyTorch's operators, need those one by one."""
     if private.dispatch_modes() or private.is_transformed() or private.is_tracing():
         return False
+    if getattr(torch.fx._symbolic_trace, "_is_fx_tracing_flag", False):
+        return False
     if torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters()):
         return False
     return all(x.is_cpu for x in inputs)
@@ -118,7 +120,10 @@ def entries(module: nn.Module) -> Iterator[nn.Module]:
 
 def compile_in_place(model: nn.Module) -> None:
     for module in entries(model):
-        vars(module).setdefault("forward", CompiledForward(module))
+        found = vars(module).get("forward")
+        # A shallow copy starts with its original's.
+        if found is None or (type(found) is CompiledForward and found.module is not module):
+            vars(module)["forward"] = CompiledForward(module)
 
 
 def fallbacks_of(model: nn.Module) -> Counter[str]:

@@ -161,6 +161,9 @@ class PackedWeight(torch.Tensor):
         return f"PackedWeight({tuple(self.shape) if self._is_traced() else self.held.read()})"
 
 
+private.keep_uncompiled(PackedWeight)
+
+
 @private.before_set_data
 def _(taker: Any, giver: Any) -> None:
     if type(giver) is PackedWeight and type(taker) is not PackedWeight:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pkgutil import resolve_name
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -93,6 +94,18 @@ def before_set_data(hook: Callable[[Any, Any], None]) -> None:
 
     if _is_compatible:
         _library.impl(_is_compatible, check, "PythonTLSSnapshot")
+
+
+def keep_uncompiled(cls: type) -> None:
+    """After a graph break Dynamo compiles each function that Python calls. It then leaves this
+    class's methods alone, and whatever they call."""
+    frames = _find("_C._dynamo.eval_frame")
+    if hasattr(frames, "_FrameExecStrategy"):
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        for member in vars(cls).values():
+            for x in (member, *(getattr(member, n, None) for n in ("__func__", "fget", "fset"))):
+                if type(x) is FunctionType:
+                    frames.set_code_exec_strategy(x.__code__, skip)
 
 
 def read_only(tensor: Any) -> Any:

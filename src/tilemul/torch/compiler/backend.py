@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from ..reports import reports
 from .capture import Capture
@@ -74,9 +74,7 @@ def _captured(graph: Any, inputs: list[Any]) -> tuple[Callable[..., Any], Counte
         capture.schedule.open_stage()
         torch.set_grad_enabled(has_gradients)  # for a graph that switches them off, and back
         modes = _modes()
-        with capture:
-            results = graph.forward(*(fakes[i] for i in range(len(inputs))))
-        outputs = tree_map(capture.held, results)
+        outputs = capture.run(graph.forward, [fakes[i] for i in range(len(inputs))])
         if _modes() != modes:
             raise NotImplementedError("it leaves a mode switched")
     native = capture.schedule.finish(outputs)

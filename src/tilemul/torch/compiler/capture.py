@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -84,10 +85,13 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
     _aten.split_with_sizes.default: _split,
     _aten.unbind.int: _unbind,
     _aten.dropout.default: _dropout,
+    _aten.feature_dropout.default: _dropout,
 }
 
 
 class Capture(TorchDispatchMode):
+    supports_higher_order_operators = True  # or PyTorch would raise an error in mid graph
+
     def __init__(self, fake_mode: Any) -> None:
         super().__init__()
         self.fake_mode, self.schedule = fake_mode, Schedule()
@@ -95,6 +99,8 @@ class Capture(TorchDispatchMode):
         self._aliases: dict[int, _Alias] = {}
         self._precision: str | None = None
         self._is_trying = False  # a decomposition, which is given up if any of it would fall back
+        self._depth = 0  # of operators within operators
+        self._failure: Exception | None = None
 
     def argument(self, example: Any, real: Any, held: Any) -> Any:
         """What to run the graph on, for one of its inputs. Sizes come before tensors."""
@@ -115,9 +121,33 @@ class Capture(TorchDispatchMode):
                 storage.node = node if real.inputs_first or real.ndim > 2 else nodes.transpose(node)
         return fake
 
+    def run(self, graph: Callable[..., Any], fakes: list[Any]) -> Any:
+        """A failure waits for the graph's end. It enters and leaves modes, such as autocast and
+        `vmap`, by plain calls, and an exception between two would leave one on for good."""
+        with self:
+            results = graph(*fakes)
+        if self._failure:
+            raise self._failure
+        return tree_map(self.held, results)
+
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = _name_of(op), kwargs or {}
-        args, kwargs = tree_map(self._faked, (args, kwargs))
+        self._depth += 1
+        try:
+            if not self._failure:
+                return self._note(op, args, kwargs or {})
+        except Exception as error:
+            if self._depth > 1:
+                raise
+            self._failure = error
+        finally:
+            self._depth -= 1
+        with patch.object(self.fake_mode, "allow_non_fake_inputs", True):  # the graph's constants
+            return op(*args, **kwargs or {})
+
+    def _note(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(op, torch._ops.HigherOrderOperator) or _updates_statistics(op, args):
+            raise Uncapturable
+        name, (args, kwargs) = _name_of(op), tree_map(self._faked, (args, kwargs))
         if name.startswith(_QUESTIONS):
             return op(*args, **kwargs)
         if any(x.alias_info and x.alias_info.is_write for x in op._schema.arguments):
@@ -305,8 +335,10 @@ class Capture(TorchDispatchMode):
         return storage
 
     def _note_symbol(self, x: Any, held: Any) -> None:
-        if isinstance(x, _SYMBOLIC) and x.node._expr.is_Symbol:
-            self.schedule.symbols.setdefault(x.node._expr, held)
+        """A size that was found to equal another goes by that one's symbol too."""
+        for name in (x.node._expr, x.node.expr) if isinstance(x, _SYMBOLIC) else ():
+            if name.is_Symbol:
+                self.schedule.symbols.setdefault(name, held)
 
     def held(self, x: Any) -> Any:
         """Where the function has a value. PyTorch takes its own views, so they alias as usual."""
@@ -337,6 +369,13 @@ def _unviewed(view: Node, values: Node) -> Node:
             whole.shape, [(whole, {}), (values, {view.options[0]: view.options[1:]})]
         )
     raise Uncapturable
+
+
+def _updates_statistics(op: Any, args: Any) -> bool:
+    """A norm in training writes to its running mean, though its schema does not say so."""
+    named = {x.name: value for x, value in zip(op._schema.arguments, args, strict=False)}
+    is_training = named.get("training", named.get("use_input_stats", True))
+    return named.get("running_mean") is not None and bool(is_training)
 
 
 def _constant(x: Any) -> Callable[[], Any]:

@@ -101,9 +101,11 @@ def _subtract_from(out: Like, x: Any, y: Any, alpha: Any = 1) -> Node:
 def _divide(out: Like, x: Any, y: Any, rounding_mode: str | None = "floor") -> Node:
     if rounding_mode is None:
         return _apply("divide", out, x, y)
-    # Any other divisor might be 0, for which PyTorch raises an error.
-    is_positive = 0 < y <= out.dtype.limits[1] if type(y) is int else getattr(y, "is_positive", 0)
-    require(not out.dtype.is_float and is_positive)
+    # Any other divisor might be 0, or wrap to it, for which PyTorch raises an error.
+    is_size = out.dtype == INT64 and getattr(y, "is_positive", False)
+    require(
+        not out.dtype.is_float and (0 < y <= out.dtype.limits[1] if type(y) is int else is_size)
+    )
     x = typed(x, out.dtype)
     down = _apply("floor_divide", out, x, y)
     if rounding_mode == "floor":
