@@ -162,7 +162,17 @@ def test_a_fill_replaces_an_earlier_mask():
         return (q @ k.mT + padding * least).masked_fill(later, least).softmax(-1) @ k
 
     masks = torch.ones(5, 5).triu(1).bool(), torch.arange(5) < 2
-    assert "attention" in same(attend, *torch.randn(2, 3, 5, 8), *masks)
+    same(attend, *torch.randn(2, 3, 5, 8), *masks)
+
+
+def test_a_finite_fill_hides_nan():
+    def function(q, k, v):
+        scores = (q @ k.mT).masked_fill(torch.arange(5) == 2, torch.finfo().min)
+        return scores.softmax(-1) @ v
+
+    q, k, v = torch.randn(3, 2, 5, 8)
+    k[:, 2] = math.nan
+    assert_close(compiled(function)[0](q, k, v), function(q, k, v), **NEAR)
 
 
 def test_causal_attention_aligns_the_first_query_as_pytorch_does():
@@ -194,6 +204,7 @@ def test_writes_in_place():
         y = x.clone()
         before, view = y * 1, y.view(-1)[2:]
         y[0] = 5
+        y.unsafe_chunk(2, 1)[1].neg_()
         y.T[1].mul_(view[:3])
         y.unsqueeze_(0).masked_fill_(y < 0, 9)
         return before, view + 0, y

@@ -6,12 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..core.dtypes import BOOL, FLOAT64
+from ..core.dtypes import BOOL
 from ..core.formula import widened
 from . import nodes
 from .nodes import ELEMENTWISE, VIEWS, Node, elementwise, in_order, unexpanded
-
-_ABSORBING = -1e30  # added to any score that a model has, it stays the same
 
 
 def rewritten(
@@ -133,14 +131,14 @@ def _scale(x: Node, i: int) -> float:
 
 
 def _masks(x: Node, i: int) -> bool:
-    """Whether a node adds to its input `i`, or fills it in a way that adding could."""
+    """Whether a node adds to its input `i`, or hides some of it. A finite fill is no mask: it
+    replaces a NaN, which adding would keep."""
     fill = _value(x.inputs[3 - i]) if x.operation == "where" and i else None
-    return x.operation == "add" or (fill is not None and fill <= _ABSORBING and x.dtype != FLOAT64)
+    return x.operation == "add" or fill == -math.inf
 
 
 def _mask_after(x: Node, i: int, earlier: Node | None) -> Node:
-    """The same step, on the earlier mask in place of the scores. A fill then replaces an earlier
-    one, where their sum would be infinite."""
+    """The same step, on the earlier mask in place of the scores."""
     if x.operation == "add" and not earlier:
         return x.inputs[1 - i]
     inputs = (*x.inputs[:i], earlier or nodes.number(0.0, x.dtype), *x.inputs[i + 1 :])

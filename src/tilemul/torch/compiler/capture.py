@@ -84,6 +84,9 @@ def _dropout(x: Any, p: float, train: bool) -> Any:
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
     _aten.split_with_sizes.default: _split,
     _aten.unbind.int: _unbind,
+    # These are views too, though their schemas do not say so.
+    _aten.unsafe_split.Tensor: torch.split,
+    _aten.unsafe_split_with_sizes.default: _split,
     _aten.dropout.default: _dropout,
     _aten.feature_dropout.default: _dropout,
 }
