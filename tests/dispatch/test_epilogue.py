@@ -35,6 +35,22 @@ def test_activations_of_special_values(isa, name, dtype):
     np.testing.assert_array_equal(applied(x, activation=name), [np.nan, *limits])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_numpys_functions_over_their_whole_range(isa, dtype):
+    limits = np.finfo(dtype)
+    sizes = [np.arange(0, 12, 1 / 64), np.geomspace(limits.tiny, limits.max / 2, 999), [np.inf]]
+    x = np.concatenate([*sizes, *(-np.array(x) for x in sizes), [np.nan]]).astype(dtype)
+    y, eps = np.random.default_rng(0).permutation(x), float(limits.eps)
+    with np.errstate(all="ignore"):
+        for function in (np.sign, np.floor, np.rint, lambda x: x % y):
+            np.testing.assert_array_equal(applied(x, epilogue=function), function(x))
+        np.testing.assert_allclose(applied(x, epilogue=np.log1p), np.log1p(wide(x)), 4 * eps)
+        for function in (np.sin, np.cos):
+            found, expected, near = applied(x, epilogue=function), function(wide(x)), abs(x) < 1e6
+            np.testing.assert_allclose(found[near], expected[near], 4 * eps)
+            np.testing.assert_allclose(found, expected, 4 * eps, 5e-15)
+
+
 @pytest.mark.parametrize("shape", [(), (19,), (13, 1), (13, 19), (2, 1, 1), (2, 13, 19)])
 def test_scale_bias_and_residual_broadcast(isa, shape):
     a, b = random((2, 13, 30)), random((30, 19))
@@ -64,6 +80,8 @@ FUNCTIONS = {
     "bools": lambda y: ((y > 0) + (y > 1)) * 2.0 + (y != y) + ((y < 1) ^ (y <= GATE)),
     "extremes": lambda y: np.maximum(np.minimum(y, GATE), -0.5),
     "powers": lambda y: y**2 + (y + 20) ** -3 + abs(y) ** 1.5 + 2**y,
+    "waves": lambda y: np.sin(y) + np.cos(3 * y) + np.log1p(abs(y)),
+    "steps": lambda y: np.sign(y) + np.floor(y) + np.rint(y) + y % 1.5 + 2 % (y + 20),
     "in place": in_place,
     "an earlier value": lambda y: [y + 1, y + 2][0],
     "no use of the result": lambda y: GATE,
@@ -150,7 +168,7 @@ def endless(y):
         (lambda y: y[0], TypeError, "as an array or a number"),
         (lambda y: y.sum(), TypeError, "attribute 'sum'"),
         (lambda y: np.clip(y, 0, 1, out=y), TypeError, "numpy.clip"),
-        (np.sin, TypeError, "numpy.sin"),
+        (np.tan, TypeError, "numpy.tan"),
         (np.sum, TypeError, "numpy.sum"),
         (np.add.reduce, TypeError, "numpy.add"),
         (lambda y: y & y, TypeError, "bitwise_and"),

@@ -506,6 +506,22 @@ def test_each_family_is_checked_first(gpu):
     assert_best(gpu(tm.topk, a, b, 2), wide(a) @ b, 2)
 
 
+def test_sines_rounding_and_remainders(gpu):
+    x = np.concatenate([random((60,)) * 9, np.float32([1e7, 0, 2.5, -1e-20])])[None]
+
+    def epilogue(y):
+        return (
+            np.sin(y)
+            + np.cos(y)
+            + np.log1p(abs(y))
+            + np.sign(y) * (np.floor(y) - np.rint(y))
+            + y % -1.5
+        )
+
+    found = gpu(tm.matmul, np.ones((1, 1), "f"), x, epilogue=epilogue)
+    np.testing.assert_allclose(found, epilogue(wide(x)), 1e-6, 1e-6)
+
+
 def test_any_epilogue_and_any_pitch_is_checked_without_a_false_alarm(gpu):
     a, b = small((256, 264), "e"), small((264, 1000), "e")[:, :264]
     assert_product(gpu(tm.matmul, a, b), a, b)

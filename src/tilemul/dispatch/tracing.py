@@ -18,6 +18,7 @@ MAX_STEPS = 512
 _NUMERIC = {
     *("add", "subtract", "multiply", "divide", "power", "negative", "positive", "absolute"),
     *("square", "reciprocal", "sqrt", "exp", "expm1", "log", "tanh", "minimum", "maximum"),
+    *("sin", "cos", "log1p", "sign", "floor", "rint", "remainder"),
 }
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "isnan"}
 _LOGIC = {"logical_and", "logical_or", "logical_xor", "logical_not"}
@@ -225,5 +226,5 @@ class _UntraceableError(TypeError, AttributeError):
 def _refuse(what: str) -> NoReturn:
     raise _UntraceableError(
         f"epilogue cannot use {what}; it may use arithmetic, comparisons and NumPy's "
-        "exp, log, sqrt, tanh, abs, minimum, maximum, clip and where"
+        "exp, log, sqrt, sin, cos, tanh, abs, sign, floor, rint, minimum, maximum, clip and where"
     )

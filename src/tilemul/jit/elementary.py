@@ -1,9 +1,10 @@
-"""exp, log and powers on vectors of float32 or float64."""
+"""exp, log, sines and powers on vectors of float32 or float64."""
 
 import math
+from functools import cache
 
 from ..core.functions import polynomial
-from .ir import F64, I32, Type, Value, Variable
+from .ir import F64, I32, I64, Type, Value, Variable
 
 # ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
 _LN2_HIGH = {32: 0.693359375, 64: 0.6931471803691238}
@@ -14,6 +15,9 @@ _BIAS = {32: 127, 64: 1023}
 _POWER = (1, 0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.00132647272)
 _ROUGH_POWER = (1, 0.693282928, 0.242210969, 0.0550089309)
 _LONGEST_PRODUCT = 64  # each factor adds to the error
+_PI_BITS = 1200  # enough to find the angle of any float64
+_NEAR = 2.0**20  # up to which a count of half turns, times 32 bits of pi, is exact
+_PIECE = 26  # bits, whose product with half of a float64 is exact
 
 
 def rounded(x: Value) -> Value:
@@ -21,6 +25,49 @@ def rounded(x: Value) -> Value:
     whole_from = 2.0 ** _FRACTION_BITS[x.type.bits]
     size = abs(x)
     return (size < whole_from).select((size + whole_from - whole_from).intrinsic("copysign", x), x)
+
+
+def floor(x: Value) -> Value:
+    whole = rounded(x)
+    return (whole > x).select(whole - 1, whole)
+
+
+def remainder(x: Value, y: Value) -> Value:
+    """With the sign of y, as in Python."""
+    rest = x % y
+    moved = ((rest < 0) ^ (y < 0)).select(rest + y, rest)
+    return rest.equals(0).select(y.like(0).intrinsic("copysign", y), moved)
+
+
+@cache
+def _pi() -> int:
+    """Times 2^`_PI_BITS`, by Machin's formula."""
+
+    def arccot(x: int) -> int:
+        terms = [(1 << _PI_BITS) // (i * x**i) for i in range(1, _PI_BITS // 2, 2)]
+        return sum(terms[::2]) - sum(terms[1::2])
+
+    return 16 * arccot(5) - 4 * arccot(239)
+
+
+def _pieces(number: int, bits: int, count: int, scale: int = 0) -> list[float]:
+    """Of a number under 4, which is given as `_pi` is: runs of its bits, times 2^scale."""
+    ends = range(_PI_BITS + 2 - bits, 0, -bits)[:count]
+    return [math.ldexp(number >> end & (1 << bits) - 1, end - _PI_BITS + scale) for end in ends]
+
+
+def _same_angle(x: Value, bits: int) -> Value:
+    """Between -pi and pi, for a large float64 that had so many bits. Each part of x / 2 pi is an
+    exact product, from which whole turns are dropped."""
+    scale, turns = 128, x.like(0)  # which keeps the last pieces from underflowing
+    x = x * 2.0**-scale
+    high = (x.view(I64) & -1 << 53 - _PIECE).view(F64)
+    count = (_BIAS[bits] + 64) // _PIECE + 1
+    for piece in _pieces((1 << 2 * _PI_BITS - 1) // _pi(), _PIECE, count, scale):
+        for half in (high, x - high) if bits == 64 else (x,):
+            product = half * piece
+            turns = turns + (product - rounded(product))
+    return (turns - rounded(turns)) * math.tau
 
 
 def _whole_power(x: Value, p: Value) -> Value:
@@ -83,6 +130,36 @@ class Elementary:
         value = n.times_plus(_LN2_HIGH[self.bits], n.times_plus(_LN2_LOW[self.bits], series))
         special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
         return ((x > 0) & (x < math.inf)).select(value, special)
+
+    def log1p(self, x: Value) -> Value:
+        """The quotient undoes the rounding of 1 + x."""
+        more = x + 1
+        return (more.equals(1) | x.equals(math.inf)).select(x, self.log(more) * (x / (more - 1)))
+
+    def sin(self, x: Value) -> Value:
+        return x.equals(0).select(x, self._wave(x, 0))
+
+    def cos(self, x: Value) -> Value:
+        return self._wave(x, 0.5)
+
+    def _wave(self, x: Value, phase: float) -> Value:
+        """sin(x + phase pi), which is sin(r) or its negative, where the angle is n pi + r."""
+        wide, is_far = x.to(F64), abs(x) > _NEAR
+
+        def near() -> Value:
+            return is_far.select(_same_angle(wide, self.bits), wide)
+
+        # Only a CPU's vectors can skip the long way.
+        r = x.function.choose(is_far.any(), near, lambda: wide) if x.type.lanes else near()
+        shift = r.like(1.5 * 2.0**52)
+        shifted = r.times_plus(1 / math.pi, phase) + shift
+        half_turns = shifted - shift - phase
+        for piece in _pieces(_pi(), 32, 4 if self.double else 3):
+            r = half_turns.times_plus(-piece, r)
+        r = (r.view(I64) ^ shifted.view(I64) << 63).view(F64).to(self.real)
+        terms = [(-1) ** i / math.factorial(2 * i + 1) for i in range(11 if self.double else 7)]
+        value: Value = r * polynomial(r * r, terms)
+        return value.at_least(-1).at_most(1)
 
     def power(self, x: Value, p: Value, number: Value | None) -> Value:
         """In float64, which float32 then rounds. `number` is the exponent, if that is one scalar:

@@ -12,7 +12,7 @@ from ..core.expression import Expression
 from ..core.functions import DERIVED
 from ..core.promotion import Arithmetic
 from .convert import Target, convert, element_of, nearest_whole, requantised
-from .elementary import Elementary
+from .elementary import Elementary, floor, remainder, rounded
 from .ir import F64, Type, Value
 
 _ON_NUMBERS: dict[str, Callable[..., Value]] = {
@@ -26,6 +26,10 @@ _ON_NUMBERS: dict[str, Callable[..., Value]] = {
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "sqrt": lambda x: x.intrinsic("sqrt"),
+    "sign": lambda x: (x < 0).select(-1, (x > 0).select(1, abs(x))),
+    "rint": rounded,
+    "floor": floor,
+    "remainder": remainder,
     "minimum": lambda x, y: y.equals(y).select(x.at_most(y), y),
     "maximum": lambda x, y: y.equals(y).select(x.at_least(y), y),
     "less": operator.lt,

@@ -95,7 +95,7 @@ class Value:
     _multiply = _binary("mul", "mul", "fmul")
     __truediv__ = _binary("", "", "fdiv")
     __floordiv__ = _binary("udiv", "udiv")  # of sizes and indices, which are never negative
-    __mod__ = _binary("urem", "urem")
+    __mod__ = _binary("urem", "urem", "frem")
     __and__ = _binary("and", "and")
     __or__ = _binary("or", "or")
     __xor__ = _binary("xor", "xor")

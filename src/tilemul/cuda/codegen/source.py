@@ -12,7 +12,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from ...core.axes import Digits
-from ...jit.ir import BIT, Operand, Type, Value
+from ...jit.ir import BIT, F64, Operand, Type, Value
 
 
 class Parameter(NamedTuple):
@@ -119,6 +119,10 @@ class Tile(Value):
     def __truediv__(self, other: Operand) -> Value:
         rounded = "tl.div_rn({}, {})" if self.type.bits == 32 else "{} / {}"
         return self.source.value(self.type, rounded.format(self, self.alike(other)))
+
+    def __mod__(self, other: Operand) -> Value:
+        """Of floats. A GPU divides and multiplies back, which float32 could not do exactly."""
+        return self.source.value(F64, f"{self.to(F64)} % {self.alike(other).to(F64)}").to(self.type)
 
     def __neg__(self) -> Value:
         return self * -1
