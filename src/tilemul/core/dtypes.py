@@ -34,6 +34,10 @@ class DType(NamedTuple):
         count = 2 if self.kind == "b" else 256**self.size
         return (-count // 2, count // 2 - 1) if self.kind == "i" else (0, count - 1)
 
+    def worst(self, largest: bool) -> float:
+        """The value that ranks last, in a search for the largest or else for the smallest."""
+        return ((-float("inf"), float("inf")) if self.is_float else self.limits)[not largest]
+
     def holds(self, low: int, high: int) -> bool:
         return self.limits[0] <= low and high <= self.limits[1]
 

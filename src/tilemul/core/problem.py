@@ -65,6 +65,7 @@ class Selection(NamedTuple):
     k: int
     largest: bool
     down: bool = False  # whether the product was transposed, so that it is of each column
+    is_masked: bool = False  # whether the last input says which columns a row may have
 
 
 class Attention(NamedTuple):
@@ -150,7 +151,7 @@ class Problem(NamedTuple):
         sizes = tuple(dim.size for dim in reversed(batch))
         return self._replace(batch=sizes, m=rows.size, tensors=tensors)
 
-    def selecting(self, k: int, largest: bool) -> "Problem":
+    def selecting(self, k: int, largest: bool, is_masked: bool = False) -> "Problem":
         """The result's tensor becomes each row's threshold: the key of its worst so far."""
         scores = self.types.result
         scores = FLOAT32 if scores.is_float and scores.size < 4 else scores
@@ -162,5 +163,5 @@ class Problem(NamedTuple):
         return self._replace(
             tensors=(a, b, Matrices.of(thresholds), *inputs),
             types=self.types._replace(result=scores),
-            selection=Selection(k, largest),
+            selection=Selection(k, largest, is_masked=is_masked),
         )

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
+
 from .. import system
 from ..core.dtypes import DType
 from ..core.layout import Layout, share_memory
@@ -15,7 +17,7 @@ from ..core.problem import RESULT, Matrices
 from ..core.stores import OutputStore
 from ..cpu.runtime import pool
 from ..interop.library import SCALARS, Library
-from ..interop.tensors import address_of
+from ..interop.tensors import address_of, read
 from .engines import CpuEngine, CpuLaunch, Launch, engine_for
 from .ladder import ladder_for, ladders
 from .lowering.operation import Operation
@@ -89,6 +91,19 @@ def perform_search(
     if math.prod(shape):
         call.run(call.launch, data[0], data[1], at, *steps.data, where, index.size)
     return library.deliver(values, a), library.deliver(indices, a)
+
+
+def delivered(a: Any, values: Any, indices: Any, scores: DType, n: int) -> tuple[Any, Any]:
+    """A search's NumPy arrays as tensors of a's library. `n` is the number of columns."""
+    library, results = read(a, "a")[0][0], []
+    for x, dtype in ((values, scores), (indices, library.index_type(n))):
+        result, data = _allocator(library, dtype, x.shape)()
+        if x.size:
+            target = Layout.contiguous(dtype, x.shape).raw(address_of(data))
+            with np.errstate(over="ignore"):
+                target.view(dtype.name)[...] = x
+        results.append(library.deliver(result, a))
+    return results[0], results[1]
 
 
 @lru_cache(256)

@@ -2,9 +2,9 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import dask
 import dask.array as da
@@ -14,19 +14,18 @@ from ..core.expression import Expression
 from ..core.formats import Array, Weights
 from ..core.layout import Layout
 from ..core.promotion import Arithmetic
-from ..cpu.runtime import pool
 from ..interop import tensors
 from ..interop.library import Tensor
 from ..interop.numpy import is_lazy
 from ..weights.packed import Packed
-from . import zero_points
-from .call import check_offset, perform, perform_search
+from . import search, zero_points
+from .call import check_offset, perform
 from .lowering.operation import Lowering, Operation
 from .lowering.product import MATMUL, Product, ProductLowering
-from .lowering.search import Search, searching
+from .lowering.search import Search
+from .pieces import Job, best_first
 from .statement import stated
 from .tracing import Recording, record
-from .zero_points import exact_product
 
 # An argument and the names of its axes, or None if it is no Dask array.
 _Argument = tuple[Any, Any]
@@ -55,51 +54,33 @@ def matmul(a: Any, b: Any, out: Any, out_dtype: Any, precision: Any, *given: Any
 
 
 def topk(
-    search: Search, a: Any, b: Any, out_dtype: Any, precision: Any, *given: Any
+    wanted: search.Wanted, a: Any, b: Any, where: Any, out_dtype: Any, precision: Any, *given: Any
 ) -> tuple[Any, Any]:
-    graph = _Graph(search, a, b, out_dtype, precision, *given)
+    if parts := search.parts_of(b):
+        if Packed in map(type, parts):
+            raise TypeError("b is a list with a Packed in it, which Dask cannot join")
+        b = da.concatenate([_lazy(part, "b") for part in parts], -1)
+    complete = partial(wanted.completed, where=where, read=_read_lazily)
+    graph = _Graph(wanted.operation, a, b, out_dtype, precision, *given, complete=complete)
+    job = graph.job._replace(out_dtype=wanted.ranked_in(graph.types.result))
     # Each entry knows how many columns it was chosen from, since chunks' sizes may be unknown.
-    entry = np.dtype([("value", graph.types.result.name), ("index", "i8"), ("among", "i8")])
-    best = partial(_best, graph.job, search.k, search.largest, entry)
+    entry = np.dtype([("value", job.out_dtype), ("index", "i8"), ("among", "i8")])
+    best = partial(_best, job, wanted, entry)
     found = graph.blockwise(best, graph.axes, graph.arguments, entry)
     found = da.reduction(
         found,
         _same,
-        partial(_all_merged, search.k, search.largest),
+        partial(_all_merged, wanted.k, wanted.largest),
         axis=-1,
         keepdims=True,
         dtype=entry,
-        combine=partial(_merged, search.k, search.largest),
+        combine=partial(_merged, wanted.k, wanted.largest),
         concatenate=False,
-        output_size=search.k,
+        output_size=wanted.k,
         meta=found._meta,
     )
-    return graph.visible(found["value"]), graph.visible(found["index"])
-
-
-class _Job(NamedTuple):
-    """What a task needs besides its chunks. It pickles."""
-
-    expression: Expression
-    names: tuple[str, ...]
-    out_dtype: str
-    precision: str | None
-    tasks: int
-
-    @property
-    def threads(self) -> int:
-        """Tasks run side by side, so each takes only its share of a worker's threads."""
-        return max(1, pool.get_num_threads() // self.tasks)
-
-    def steps(self, inputs: Iterable[Any]) -> Recording:
-        read = zip(*map(tensors.read_input, inputs, self.names), strict=True)
-        return Recording(self.expression, self.names, *read)
-
-    def corrected_steps(self, a: Any, b: Any, a_zero: Any, b_zero: Any, *inputs: Any) -> Recording:
-        if a_zero is None and b_zero is None:
-            return self.steps(inputs)
-        corrections = zero_points.corrections(a, b, a_zero, b_zero, exact_product)
-        return self.steps(inputs).corrected(corrections)
+    values = found["value"].astype(graph.job.out_dtype)
+    return graph.visible(values), graph.visible(found["index"])
 
 
 class _Graph:
@@ -120,9 +101,12 @@ class _Graph:
         a_zero: Any,
         b_zero: Any,
         out_zero: Any = None,
+        *,
+        complete: Callable[[Recording], Recording] = lambda steps: steps,
     ) -> None:
         offset = zero_points.out_offset(_computed(out_zero, "out_zero_point"))
-        steps = checked = record(scale, bias, residual, activation, epilogue, offset, _read_lazily)
+        steps = record(scale, bias, residual, activation, epilogue, offset, _read_lazily)
+        steps = checked = complete(steps)
         self.whole_n = type(b) is Packed  # packed weights cannot be cut
         a, b = _lazy(a, "a"), b if self.whole_n else _lazy(b, "b")
         zeros = [_computed(a_zero, "a_zero_point"), _computed(b_zero, "b_zero_point")]
@@ -154,7 +138,7 @@ class _Graph:
         self._align()
         self.operands, self.inputs = self.arguments[:4], self.arguments[4:]  # with zero points
         tasks = math.prod(map(len, self.sizes.values()))
-        self.job = _Job(steps.expression, steps.names, self.types.result.name, precision, tasks)
+        self.job = Job(steps.expression, steps.names, self.types.result.name, precision, tasks)
 
     def _input(self, x: Any) -> _Argument:
         if not np.ndim(x) and not is_lazy(x):
@@ -303,12 +287,12 @@ def _if_alike(function: Any, paired: list[list[tuple[int, int]]], *chunks: Any) 
     return function(*chunks)
 
 
-def _product(job: _Job, a: Any, b: Any, *rest: Any) -> Any:
+def _product(job: Job, a: Any, b: Any, *rest: Any) -> Any:
     steps = job.corrected_steps(a, b, *rest)
     return perform(MATMUL, a, b, None, job.out_dtype, job.precision, steps, job.threads)[1]
 
 
-def _part(job: _Job, *operands: Any) -> Any:
+def _part(job: Job, *operands: Any) -> Any:
     return _product(job, *operands)[..., None]
 
 
@@ -336,16 +320,15 @@ class _EpilogueOnly(Product):
 _epilogue_only = lru_cache(256)(_EpilogueOnly)
 
 
-def _with_epilogue(job: _Job, types: Arithmetic, sums: Array, *inputs: Any) -> Any:
+def _with_epilogue(job: Job, types: Arithmetic, sums: Array, *inputs: Any) -> Any:
     steps = job.steps(inputs).corrected([("the sums", sums, -1)])
     dtype = types.acc.name if types.acc.kind in "fc" else "int32"
     a, b = np.empty((*sums.shape[:-1], 0), dtype), np.empty((0, sums.shape[-1]), dtype)
     return perform(_epilogue_only(types), a, b, None, job.out_dtype, None, steps, job.threads)[1]
 
 
-def _best(job: _Job, k: int, largest: bool, entry: Any, a: Any, b: Any, *rest: Any) -> Array:
-    search, steps = searching(min(k, b.shape[-1]), largest), job.corrected_steps(a, b, *rest)
-    values, indices = perform_search(search, a, b, job.out_dtype, job.precision, steps, job.threads)
+def _best(job: Job, wanted: search.Wanted, entry: Any, a: Any, b: Any, *rest: Any) -> Array:
+    values, indices = search.best(job, wanted, a, b, *rest)
     found = np.empty(values.shape, entry)
     found["value"], found["index"], found["among"] = values, indices, b.shape[-1]
     return found
@@ -356,11 +339,10 @@ def _merged(k: int, largest: bool, parts: Any, **_: Any) -> Array:
     parts = parts if isinstance(parts, list) else [parts]
     found = np.concatenate(parts, -1)
     widths = [part["among"].max(initial=0) for part in parts]
-    found["index"] += np.repeat(np.cumsum([0, *widths[:-1]]), [x.shape[-1] for x in parts])
+    firsts = np.repeat(np.cumsum([0, *widths[:-1]]), [x.shape[-1] for x in parts])
+    found["index"] += firsts * (found["index"] >= 0)
     found["among"] = sum(widths)
-    values = found["value"]
-    keys = values if not largest else -values if values.dtype.kind == "f" else ~values
-    order = np.lexsort((found["index"], keys))  # NaN goes last
+    order = best_first(found["value"], found["index"], largest)
     return np.take_along_axis(found, order[..., :k], -1)
 
 

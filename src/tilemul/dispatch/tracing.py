@@ -56,6 +56,19 @@ class Recording(NamedTuple):
             owners + self.owners,
         )
 
+    def reading(
+        self, value: Any, name: str, read: Callable[[Any, str], Tensor] = read_input
+    ) -> "Recording":
+        """With a last input that no step uses."""
+        form, data, owner = read(value, name)
+        return Recording(
+            self.expression,
+            (*self.names, name),
+            (*self.forms, form),
+            (*self.data, data),
+            (*self.owners, owner),
+        )
+
 
 _NOTHING = Recording()
 

@@ -64,8 +64,12 @@ def snapshot(x: Any, name: str) -> Any:
     if not device_of(x).is_host:  # an unknown library's, whose allocator we lack
         return x
     array = as_numpy(x, name)
-    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    return np.broadcast_to(distinct.copy("K"), array.shape)
+    return np.broadcast_to(distinct(array).copy("K"), array.shape)
+
+
+def distinct(x: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """With one element on each axis along which it repeats."""
+    return x[(*(slice(None if stride else 1) for stride in x.strides), ...)]
 
 
 def as_indexable(x: Any) -> Any:

@@ -7,10 +7,10 @@ thresholds without a lock: a stale one merely lets a loser through.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from ...core.dtypes import DType
+from ...core.dtypes import BOOL, DType
 from ...jit.convert import element_of
 from ...jit.epilogue import key_of
 from ...jit.ir import I64, POINTER, U8, U64, Function, Module, Type, Value, Variable
@@ -53,7 +53,8 @@ class Candidates(NamedTuple):
 
     is_single: bool  # whether k is 1
     largest: bool
-    down: bool  # as `Selection` has it
+    down: bool  # as `Selection` has them
+    is_masked: bool
 
     def take(self, epilogue: Epilogue, values: Value, *where: Any) -> None:
         (row, column, count), function, tensor = where, values.function, epilogue.result
@@ -65,7 +66,14 @@ class Candidates(NamedTuple):
         thresholds = tensor.stored(row, column, lanes, count)
         passing = keys >= thresholds
         passing = passing if count is None else passing & first_lanes(count, lanes)
-        with function.when(passing.any(), rarely=True):
+        with ExitStack() as branches:
+            branches.enter_context(function.when(passing.any(), rarely=True))
+            if self.is_masked:  # which is then read only beside a winner
+                allowed = epilogue.inputs[-2]
+                is_number = allowed.access.columns == "value"
+                flags = None if is_number else allowed.stored(row, column, lanes, count)
+                passing &= allowed.converted(flags, lanes, BOOL).differs(0)
+                branches.enter_context(function.when(passing.any()))
             if self.is_single and not self.down:  # the vector's best beats the rest
                 best = passing.select(keys, thresholds).reduce("smax")
                 passing &= keys.equals(best)

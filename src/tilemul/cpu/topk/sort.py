@@ -46,6 +46,17 @@ class Sort(NamedTuple):
             row = query * lists.k
             results = task.argument(1) + row * self.scores.size, task.argument(2) + row * size, size
             function.call(None, "rank", own.end, 0, end.value, lists.k, *results)
+            worst = function.constant(self.scores.worst(self.largest), element_of(self.scores))
+            with function.loop(end.value // CANDIDATE, lists.k) as rank:  # what a mask left over
+                _write(*results, rank, worst, function.constant(-1))
+
+
+def _write(values: Value, indices: Value, size: Value, rank: Value, *found: Value) -> None:
+    score, index = found
+    (values + rank * (score.type.bits // 8)).store(score)
+    for dtype in (INT32, INT64):
+        with size.function.when(size.equals(dtype.size)):
+            (indices + rank * dtype.size).store(index.to(element_of(dtype)))
 
 
 def _generate_ranking(module: Module, spec: Sort) -> None:
@@ -57,10 +68,7 @@ def _generate_ranking(module: Module, spec: Sort) -> None:
     def write(rank: Value, found: Value) -> None:
         key = ((found >> 64).to(I64) ^ SIGN).to(element_of(spec.key))
         with function.when(rank < k):
-            (values + rank * spec.scores.size).store(score_of(key, spec.scores, spec.largest))
-            for dtype in (INT32, INT64):
-                with function.when(size.equals(dtype.size)):
-                    (indices + rank * dtype.size).store((~found).to(element_of(dtype)))
+            _write(values, indices, size, rank, score_of(key, spec.scores, spec.largest), ~found)
 
     with function.repeat() as leave_if:
         with function.when(low.value >= k * CANDIDATE):

@@ -10,8 +10,8 @@ from .product import Product, ProductLowering
 
 
 class Search(Product):
-    def __init__(self, k: int, largest: bool) -> None:
-        self.name, self.k, self.largest = "topk", k, largest
+    def __init__(self, k: int, largest: bool, is_masked: bool = False) -> None:
+        self.name, self.k, self.largest, self.is_masked = "topk", k, largest, is_masked
 
     def lower(self, a: Layout, b: Layout, weights: Weights | None, *inputs: Layout) -> Lowering:
         super().lower(a, b, weights)
@@ -36,4 +36,4 @@ class _SearchLowering(ProductLowering):
     def completed(self, problem: Problem, names: tuple[str, ...]) -> Problem:
         if problem.types.result.kind == "c":
             raise TypeError(f"topk cannot rank {problem.types.result.name} scores")
-        return problem.selecting(self.search.k, self.search.largest)
+        return problem.selecting(self.search.k, self.search.largest, self.search.is_masked)
