@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .ops.conv import conv1d as conv1d
     from .ops.conv import conv2d as conv2d
     from .ops.einsum import einsum as einsum
+    from .ops.einsum import tensordot as tensordot
     from .ops.matmul import matmul as matmul
     from .ops.topk import topk as topk
     from .report.devices import devices as devices
@@ -45,7 +46,7 @@ _NAMES = {
     "files.safetensors": ("save",),
     "ops.attention": ("attention",),
     "ops.conv": ("conv1d", "conv2d"),
-    "ops.einsum": ("einsum",),
+    "ops.einsum": ("einsum", "tensordot"),
     "ops.matmul": ("matmul",),
     "weights.pack": ("pack", "pack_filter"),
     "weights.packed": ("Packed",),

@@ -1,4 +1,4 @@
-"""Reading `numpy.einsum`'s notation for two operands."""
+"""Reading `numpy.einsum`'s notation."""
 
 import string
 from collections import Counter
@@ -11,8 +11,9 @@ LABELS = len(_LETTERS)
 _ELLIPSIS = "."
 
 
-def subscripts_of(*sublists: Any) -> str:
-    """The text for NumPy's other form, in which each label is a number."""
+def subscripts_of(*sublists: Any, count: int = 2) -> str:
+    """The text for NumPy's other form, in which each label is a number. The result's may follow
+    those of the `count` operands."""
 
     def letter(label: Any) -> str:
         if label is Ellipsis:
@@ -22,29 +23,29 @@ def subscripts_of(*sublists: Any) -> str:
         return _LETTERS[int(label)]
 
     try:
-        a, b, *result = ("".join(map(letter, iter(labels))) for labels in sublists)
+        terms = ["".join(map(letter, iter(labels))) for labels in sublists]
     except TypeError as error:
-        raise TypeError(f"einsum takes subscripts and two operands: {error}") from None
-    return "->".join([f"{a},{b}", *result])
+        raise TypeError(f"einsum takes subscripts and then operands: {error}") from None
+    return "->".join([",".join(terms[:count]), *terms[count:]])
 
 
-def parse(subscripts: str) -> tuple[str, str, str]:
-    """The terms of a, b and the result, with each ellipsis as one dot."""
+def parse(subscripts: str, count: int = 2) -> tuple[str, ...]:
+    """The terms of `count` operands and the result, with each ellipsis as one dot."""
     operands, arrow, given = subscripts.partition("->")
     terms = [_term(text, subscripts) for text in operands.split(",")]
-    if len(terms) != 2:
-        raise ValueError(f"{subscripts!r} has {len(terms)} operands, and einsum takes two")
+    if len(terms) != count:
+        raise ValueError(f"{subscripts!r} has {len(terms)} operands, and einsum was given {count}")
     counts = Counter("".join(terms))
     if not arrow:
-        once = sorted(x for x, count in counts.items() if count == 1 and x != _ELLIPSIS)
-        return terms[0], terms[1], _ELLIPSIS + "".join(once)
+        once = sorted(x for x, times in counts.items() if times == 1 and x != _ELLIPSIS)
+        return *terms, _ELLIPSIS + "".join(once)
     result = _term(given, subscripts)
     for label in result.replace(_ELLIPSIS, ""):
         if label not in counts:
             raise ValueError(f"{subscripts!r}: the result's label {label!r} is in no operand")
         if result.count(label) > 1:
             raise ValueError(f"{subscripts!r}: the result has the label {label!r} twice")
-    return terms[0], terms[1], result
+    return *terms, result
 
 
 def _term(text: str, subscripts: str) -> str:
@@ -56,12 +57,16 @@ def _term(text: str, subscripts: str) -> str:
     return f"{before}{dots[:1]}{after}".replace(" ", "")
 
 
-def labels_of(
-    terms: tuple[str, str, str], a: tuple[int, ...], b: tuple[int, ...]
-) -> list[list[str]]:
-    """A label for each axis of a, b and the result. An ellipsis's are numbered from its end."""
+def names_of(count: int) -> list[str]:
+    """Of so many operands, for messages."""
+    return ["a", "b"] if count == 2 else [f"operand {i}" for i in range(count)]
+
+
+def labels_of(terms: tuple[str, ...], *shapes: tuple[int, ...]) -> list[list[str]]:
+    """A label for each axis of the operands and the result. An ellipsis's are numbered from its
+    end."""
     spans = []
-    for name, term, shape in zip("ab", terms, (a, b), strict=False):
+    for name, term, shape in zip(names_of(len(shapes)), terms, shapes, strict=False):
         named = len(term) - (_ELLIPSIS in term)
         if len(shape) < named or (len(shape) > named and _ELLIPSIS not in term):
             spelt = term.replace(_ELLIPSIS, "...")
