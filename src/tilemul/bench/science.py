@@ -29,24 +29,33 @@ class Sum(NamedTuple):
 
     @property
     def operations(self) -> int:
-        return 2 * math.prod(self.sizes)
+        if self.subscripts.count(",") == 1:
+            return 2 * math.prod(self.sizes)
+        from opt_einsum import contract_path
+
+        return int(contract_path(self.subscripts, *self._shapes, shapes=True)[1].opt_cost)
+
+    @property
+    def _shapes(self) -> list[list[int]]:
+        terms = self.subscripts.partition("->")[0].split(",")
+        sizes = dict(zip(dict.fromkeys("".join(terms)), self.sizes, strict=True))
+        return [[sizes[label] for label in term] for term in terms]
 
     @property
     def tolerance(self) -> float:
         return 3e-3 if self.dtype == "float16" else 1e-5
 
-    def data(self) -> tuple[Array, Array]:
-        terms, rng = self.subscripts.partition("->")[0].split(","), np.random.default_rng(0)
-        sizes = dict(zip(dict.fromkeys("".join(terms)), self.sizes, strict=True))
-        a, b = (rng.standard_normal([sizes[label] for label in term], np.float32) for term in terms)
+    def data(self) -> tuple[Array, ...]:
+        rng = np.random.default_rng(0)
+        a, b, *rest = (rng.standard_normal(shape, np.float32) for shape in self._shapes)
         if self.dtype.startswith("complex"):
             a, b = a + 1j * a[::-1], b - 1j * b[::-1]
         a, b = ((x * (30 if self.dtype == "int8" else 1)).astype(self.dtype) for x in (a, b))
-        return (a, a.T) if self.group == "gram" else (a, b)
+        return (a, a.T) if self.group == "gram" else (a, b, *rest)
 
     def error(self, result: Array) -> float:
-        a, b = (x.astype(np.promote_types(x.dtype, float)) for x in self.data())
-        expected = np.einsum(self.subscripts, a, b, optimize=True)
+        operands = (x.astype(np.promote_types(x.dtype, float)) for x in self.data())
+        expected = np.einsum(self.subscripts, *operands, optimize=True)
         return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
 
 
@@ -64,6 +73,14 @@ CONTRACTIONS = [
     Sum("network", "abcde,fdgb->afcge", (16,) * 7),
     Sum("network", "ijk,jr->irk", (128, 128, 128, 16)),
     Sum("network", "abcdefghij,xycg->abxdefyhij", (4,) * 12),
+]
+CHAINS = [
+    Sum("chain", "ab,bc,cd->ad", (512,) * 4),
+    Sum("chain", "ab,bc,cd,de->ae", (32,) * 5),
+    Sum("chain", "bi,oij,bj->bo", (256, 64, 64, 64)),
+    Sum("chain", "abc,ad,be,cf->def", (128, 128, 128, 32, 32, 32)),
+    Sum("chain", "pi,qj,ijkl,rk,sl->pqrs", (32,) * 8),
+    Sum("chain", "apb,aqc,bpd,cqe,drf,erg->fg", (48, 4, 48, 4, 48, 48, 48, 4, 48, 48)),
 ]
 _SHAPES = (
     (16, 16, 16),
@@ -119,3 +136,4 @@ def _lazily(case: Sum, threads: int, ours: bool) -> Prepared:
 
 CONTENDERS: Contenders = {set_up.__name__: set_up for set_up in (tilemul, numpy, torch)}
 LAZY: Contenders = {"tilemul": partial(_lazily, ours=True), "dask": partial(_lazily, ours=False)}
+ORDERED: Contenders = {name: CONTENDERS[name] for name in ("tilemul", "numpy")}

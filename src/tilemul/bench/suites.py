@@ -30,10 +30,12 @@ SUITES = {
     "search": Suite(
         ("float32", "float16", "int8"), search.SEARCHES, search.drawn, search.CONTENDERS
     ),
+    "index": Suite(("float32",), search.INDEXES, search.drawn, search.INDEXERS),
     "attention": Suite(
         ("float32", "bfloat16"), attention.CASES, attention.drawn, attention.CONTENDERS
     ),
     "einsum": Suite(("float32",), science.CONTRACTIONS, science.drawn, science.CONTENDERS),
+    "chains": Suite(("float32",), science.CHAINS, science.drawn, science.ORDERED),
     "complex": Suite(
         ("complex64", "complex128"), science.COMPLEX, science.drawn, science.CONTENDERS
     ),

@@ -94,13 +94,15 @@ class Metric(NamedTuple):
 
     def _sieve(self, a: Array, b: Any, masks: list[Any], squares: Array, real: str) -> Found:
         """Each query's likeliest columns, and the best score that any other could have."""
-        # Twice the worst rounding error of K terms and a few steps, towards the better side.
+        # Above the worst rounding error of K terms and a few steps, towards the better side.
         error = (a.shape[1] + 8) * float(np.finfo(real).eps) * (1 if self.largest else -1)
         if self.is_cosine:
-            scale = np.where(squares == 0, 0, 1 / np.sqrt(squares)).astype(real)
+            scale = np.sqrt(squares, dtype=real)
+            np.reciprocal(scale, out=scale, where=scale != 0)
             steps = record(scale, None, None, None, None)
         else:
-            steps = record(None, (squares * (-0.5 - error / 2)).astype(real), None, None, None)
+            bias = np.multiply(squares, -0.5 - error / 2, dtype=real)
+            steps = record(None, bias, None, None, None)
         steps = steps.reading(masks[0], "where") if masks else steps
         are_bytes = all(np.dtype(x.dtype).name in ("int8", "uint8") for x in (a, b))
         queries = a if are_bytes and real == "float32" else a.astype(real, copy=False)
