@@ -126,6 +126,13 @@ def test_formats_and_precisions(m, dtype, format, precision, instruction, tmp_pa
     assert first in tm.explain(a, b, on="H100", precision=precision).assembly
 
 
+def test_sines_and_remainders_compile(tmp_path):
+    a, steps = np.empty((16, 16), "f"), record(None, None, None, None, lambda y: np.sin(y) % 0.3)
+    problem = stated(MATMUL, a, a, None, None, None, steps).problem
+    (kernel,) = plan.plan(problem, tm.TensorCore.named("H100")).kernels
+    assert ".f64" in machine_code(kernel, "H100", tmp_path)
+
+
 def test_convolution_and_search(tmp_path):
     for dtype, layout, shape in (
         ("float16", "NHWC", (8, 56, 56, 64)),
