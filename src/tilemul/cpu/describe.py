@@ -48,7 +48,7 @@ def outline(isa: Isa, program: Program, traffic: list[int]) -> Outline:
     def assembly() -> str:
         found: list[Kernel] = []
         encode((summary.step.task, summary.step.record), lambda x: found.append(x) or 0)  # type: ignore[func-returns-value]
-        ordered = sorted(dict.fromkeys(found), key=lambda x: not hasattr(x, "rows"))
+        ordered = sorted(dict.fromkeys(found), key=lambda x: "Micro" not in type(x).__name__)
         return "\n".join(f"# {type(x).__name__}\n{kernels.assembly(isa, x)}" for x in ordered)
 
     return Outline(
