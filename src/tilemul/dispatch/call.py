@@ -29,7 +29,7 @@ from .tracing import Recording
 _MAX_PLANS = 4096
 # Once a process has planned so many calls, its shapes evidently vary. A new one then starts on a
 # general microkernel, unless it has so many operations that compiling its own is repaid at once.
-FEW_PLANS, _MANY_OPERATIONS = 32, 1 << 30
+FEW_PLANS, MANY_OPERATIONS = 32, 1 << 30
 _calls: OrderedDict[object, "Call"] = OrderedDict()
 _met: set[int] = (
     set()
@@ -145,7 +145,7 @@ class Call:
             problem.packing or problem.window or problem.selection or problem.attention
         ):
             is_cpu = type(self.engine) is CpuEngine
-            self.is_provisional = is_cpu and problem.operations < _MANY_OPERATIONS
+            self.is_provisional = is_cpu and problem.operations < MANY_OPERATIONS
         problem = problem._replace(rows_vary=True) if rows_vary else problem
         self.launch = self.engine.prepare(problem, self.is_provisional)
 

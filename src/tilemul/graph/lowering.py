@@ -20,7 +20,7 @@ from ..dispatch.request import Request
 from ..interop.library import SCALARS
 from ..interop.numpy import NUMPY
 from .memory import Buffer
-from .nodes import VIEWS, Node, Size
+from .nodes import VIEWS, Node, Size, resized
 from .views import following, viewed
 
 PACKED = "packed"
@@ -108,8 +108,7 @@ class Lowering:
 
     def _part(self, whole: Tensor, shape: tuple[int, ...], places: Any) -> Tensor:
         for axis, start, step in places:
-            sizes = whole.layout.shape
-            sizes = (*sizes[:axis], shape[axis], *sizes[axis + 1 :])
+            sizes = resized(whole.layout.shape, axis, shape[axis])
             whole = self._view("slice", whole, sizes, (axis, start, step))
         return whole
 

@@ -27,7 +27,7 @@ ARITHMETIC = (
     *("absolute", "sqrt", "power", "exp", "expm1", "log", "tanh", "sigmoid", "silu"),
     *("relu", "gelu", "gelu_tanh", *COMPARISONS, *LOGIC),
 )
-ELEMENTWISE = (*ARITHMETIC, "floor_divide", "round", "floor", "ceil", "sin", "cos", "erf")
+ELEMENTWISE = (*ARITHMETIC, "floor_divide", "rint", "floor", "ceil", "sin", "cos", "log1p", "erf")
 
 
 @dataclass(eq=False, slots=True)

@@ -13,11 +13,10 @@ from ..cpu.runtime import kernels
 from ..cpu.runtime.program import Program
 from ..cpu.runtime.records import encode
 from ..cpu.target.isa import Isa
+from ..dispatch.call import MANY_OPERATIONS
 from ..dispatch.ladder import ladder_for
 from ..dispatch.request import Request
 from ..dispatch.statement import state
-
-_GENERAL_OPERATIONS = 1 << 30  # below which a plain product is not worth kernels for its own edges
 
 
 class Planned(NamedTuple):
@@ -48,9 +47,7 @@ def quantising(isa: Isa, threads: int, sweep: Sweep, format: Quantised) -> Progr
 def _contraction(request: Request, threads: int, rows_vary: bool) -> Planned:
     problem, isa = state(request).problem._replace(rows_vary=rows_vary), host.isa()
     is_plain = not (problem.packing or problem.window or problem.attention)
-    program = planner.plan(
-        isa, problem, threads, is_plain and problem.operations < _GENERAL_OPERATIONS
-    )
+    program = planner.plan(isa, problem, threads, is_plain and problem.operations < MANY_OPERATIONS)
     # A condition would hold for all later steps. Without it, the steps that are left always work.
     if any(step.when is not None for step in program.steps):
         steps = [step._replace(when=None) for step in program.steps if step.when is False]

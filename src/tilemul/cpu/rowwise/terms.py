@@ -1,7 +1,6 @@
 """What each term of a formula computes. Bools are held as bits, and narrow floats as float32."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import cast
 
@@ -9,7 +8,7 @@ from ...core.dtypes import BOOL, FLOAT32, DType
 from ...core.formula import widened
 from ...core.functions import erf
 from ...jit.convert import convert, element_of
-from ...jit.elementary import Elementary, rounded
+from ...jit.elementary import Elementary, floor
 from ...jit.epilogue import operate
 from ...jit.ir import BIT, I64, U8, Type, Value
 from ..target.isa import Isa
@@ -50,11 +49,9 @@ def _floor_divide(x: Value, y: Value) -> Value:
 _OWN: dict[str, Callable[..., Value]] = {
     "where": lambda test, x, y: test.select(x, y),
     "floor_divide": _floor_divide,
-    "round": rounded,
     "erf": lambda x: cast(Value, erf(x, Elementary(x.type.bits))),
     "power": lambda x, p: Elementary(x.type.bits).power(x, p, None),
-    # LLVM takes these from the C library where it has no instruction. Only small tables need them.
-    **{name: operator.methodcaller("intrinsic", name) for name in ("sin", "cos", "floor", "ceil")},
+    "ceil": lambda x: -floor(-x),
 }
 
 

@@ -31,7 +31,7 @@ def _apply(operation: str, out: Like, *inputs: Any) -> Node:
 
 for _names, _operation in {
     **{x: x for x in ("sqrt", "exp", "expm1", "log", "tanh", "sigmoid", "silu", "relu")},
-    **{x: x for x in ("erf", "sin", "cos", "minimum", "maximum")},
+    **{x: x for x in ("erf", "log1p", "sin", "cos", "minimum", "maximum")},
     **{f"bitwise_{x}": f"logical_{x}" for x in ("and", "or", "xor", "not")},
     "neg": "negative",
     "mul": "multiply",
@@ -57,8 +57,8 @@ def _compare(operation: str, _: Like, x: Any, y: Any) -> Node:
 
 for _operation in nodes.LOGIC:
     rule(_operation)(partial(_logic, _operation))
-for _operation in ("floor", "ceil", "round"):
-    rule(_operation)(partial(_whole, _operation))
+for _names, _operation in {"floor": "floor", "ceil": "ceil", "round": "rint"}.items():
+    rule(_names)(partial(_whole, _operation))
 for _names, _operation in zip(("lt", "le", "gt", "ge", "eq", "ne"), nodes.COMPARISONS, strict=True):
     rule(_names)(partial(_compare, _operation))
 
@@ -154,16 +154,6 @@ def _reciprocal(out: Like, x: Node) -> Node:
 @rule("rsqrt")
 def _reciprocal_root(out: Like, x: Node) -> Node:
     return _reciprocal(out, _apply("sqrt", out, x))
-
-
-@rule("log1p")
-def _log1p(out: Like, x: Node) -> Node:
-    """The factor undoes the rounding of 1 + x."""
-    x = nodes.cast(x, widened(out.dtype))
-    kept = x + 1 - 1
-    factor = elementwise("where", elementwise("equal", kept, x), 1, x / kept)
-    value = elementwise("log", x + 1) * factor
-    return nodes.cast(elementwise("where", elementwise("equal", kept, 0), x, value), out.dtype)
 
 
 @rule("pow")

@@ -61,7 +61,8 @@ class Schedule:
         with self.function.inserting_after(draft.call):
             held = self.function.call_function(operator.getitem, (draft.call, len(draft.results)))
         draft.results.append(Result(node, strides))
-        return draft.handed_on.setdefault(node, held) and held
+        draft.handed_on.setdefault(node, held)
+        return held
 
     def finish(self, outputs: Any) -> Callable[..., Any]:
         self.function.output(outputs)
