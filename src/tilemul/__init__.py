@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from . import pickles as pickles
+from . import system
 from . import threadpools as threadpools
 
 if TYPE_CHECKING:
@@ -64,7 +65,8 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in _HOMES:
             raise AttributeError(f"module 'tilemul' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        with system.NO_FORK:
+            value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
         return value
 
     def __dir__():

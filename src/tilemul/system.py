@@ -6,6 +6,7 @@ import mmap
 import os
 import platform
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
@@ -49,7 +50,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def cpu_busy() -> float:
     """How busy the cores that this process may use are, over the next twentieth of a second."""
-    import psutil
+    with NO_FORK:
+        import psutil
 
     loads = psutil.cpu_percent(0.05, percpu=True)
     mine = os.sched_getaffinity(0) if sys.platform == "linux" else range(len(loads))
@@ -128,6 +130,12 @@ def at_fork(**handlers: Callable[[], object]) -> None:
     """`os.register_at_fork`, where there is a fork."""
     if sys.platform != "win32":
         os.register_at_fork(**handlers)
+
+
+# A fork waits for this. It is held around LLVM, and around each import that is put off until a call
+# needs it: a child would wait for ever for work that another thread had half done.
+NO_FORK = threading.RLock()
+at_fork(before=NO_FORK.acquire, after_in_parent=NO_FORK.release, after_in_child=NO_FORK.release)
 
 
 def openmp_functions(user: str) -> tuple[int, ...] | None:

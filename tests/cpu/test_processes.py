@@ -50,6 +50,34 @@ def test_a_child_computes_with_threads_after_any_fork(tmp_path):
 
 
 @posix
+@pytest.mark.parametrize(
+    ("module", "call"),
+    [
+        ("tilemul.dispatch.call", "check()"),
+        ("llvmlite.binding", "check()"),
+        ("tilemul.cpu.attention.plan", "tm.attention(ones(4, 8), ones(4, 8), ones(4, 8))"),
+        ("ml_dtypes", "tm.matmul(ones(4, 8), ones(8, 4), out_dtype='bfloat16')"),
+    ],
+)
+def test_a_fork_while_another_thread_imports_what_a_call_needs(module, call):
+    code = f"""
+        importing = threading.Event()
+        def linger(event, arguments):
+            if event == "import" and arguments[0] == "{module}" and not importing.is_set():
+                importing.set(), time.sleep(0.3)
+        sys.addaudithook(linger)
+        threading.Thread(target=lambda: {call}).start()
+        assert importing.wait(60)
+        if (pid := os.fork()) == 0:
+            signal.alarm(60)
+            {call}
+            os._exit(0)
+        print(os.waitpid(pid, 0)[1])
+    """
+    assert python(SETUP + code) == "0"
+
+
+@posix
 @pytest.mark.parametrize("first", ["import tilemul as tm; check()", "pass"])
 def test_pytorchs_threads_are_shared_but_never_after_a_fork(first):
     code = f"""

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..system import NO_FORK
+
 
 class DType(NamedTuple):
     name: str
@@ -43,7 +45,8 @@ class DType(NamedTuple):
 
     def to_numpy(self) -> np.dtype[Any]:
         if self in (BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2):
-            import ml_dtypes  # noqa: F401  # slow; it teaches NumPy these names
+            with NO_FORK:
+                import ml_dtypes  # noqa: F401  # slow; it teaches NumPy these names
         return np.dtype(self.name)
 
 

@@ -3,9 +3,12 @@
 import importlib
 from typing import Any
 
+from ..system import NO_FORK
+
 
 def require(module: str, extra: str) -> Any:
     try:
-        return importlib.import_module(module)
+        with NO_FORK:
+            return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(f"this needs {module!r}: install tilemul's {extra!r} extra") from error

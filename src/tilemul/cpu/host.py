@@ -30,9 +30,10 @@ def _passes_trial(chosen: Isa) -> bool:
     """In a child process, where a crash harms nothing. The verdict is kept in the kernel cache."""
     key = repr(("trial", compiler.toolchain(), compiler.host_name(), system.machine(), chosen))
     if (verdict := disk.fetch(key)) is None:
-        import subprocess
+        with system.NO_FORK:
+            import subprocess
 
-        from . import trial
+            from . import trial
 
         if getattr(sys, "frozen", False) or "python" not in os.path.basename(sys.executable or ""):
             return False  # a program that embeds Python would be started again

@@ -1,6 +1,7 @@
 """Choosing the family of kernels that plans a problem."""
 
 from ..core.problem import Problem
+from ..system import NO_FORK
 from .gemm import syrk
 from .loops import plan as loops
 from .quant.plan import planner_for
@@ -16,15 +17,18 @@ def plan(isa: Isa, problem: Problem, threads: int, general: bool = False) -> Pro
     With `general`, a plain product takes kernels that suit any shape, for the same bits.
     """
     if problem.window:
-        from .conv import plan as conv
+        with NO_FORK:
+            from .conv import plan as conv
 
         return conv.plan(isa, problem, problem.window, threads)
     if problem.attention:
-        from .attention import plan as attention
+        with NO_FORK:
+            from .attention import plan as attention
 
         return attention.plan(isa, problem, threads)
     if problem.selection:
-        from .topk import plan as topk
+        with NO_FORK:
+            from .topk import plan as topk
 
         return topk.plan(isa, problem, threads)
     planner = planner_for(problem)

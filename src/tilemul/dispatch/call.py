@@ -5,12 +5,13 @@ import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from .. import system
+from ..core.caching import cached_property
 from ..core.dtypes import DType
 from ..core.layout import Layout, share_memory
 from ..core.problem import RESULT, Matrices
@@ -231,7 +232,7 @@ class _Resized(Call):
             self.allocate = self.library.allocator(self.result)
 
     @cached_property
-    def statement(self) -> Statement:  # type: ignore[override]
+    def statement(self) -> Statement:
         return state(self.request)
 
     @cached_property

@@ -19,6 +19,7 @@ from ..core.expression import Expression
 from ..core.promotion import arithmetic
 from ..interop import tensors
 from ..interop.numpy import is_lazy
+from ..system import NO_FORK
 from ..weights.packed import Packed
 from .lowering import notation
 from .lowering.contraction import contraction
@@ -142,7 +143,8 @@ def _path(
         return optimize  # type: ignore[no-any-return]
     if not optimize:
         return [tuple(range(len(terms)))]
-    from opt_einsum.paths import get_path_fn
+    with NO_FORK:
+        from opt_einsum.paths import get_path_fn
 
     try:
         find = get_path_fn("auto" if optimize is True else optimize)

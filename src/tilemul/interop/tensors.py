@@ -10,6 +10,7 @@ import numpy as np
 from ..core.dldevice import CPU
 from ..core.dtypes import BOOL, FLOAT64, INT32, INT64, DType, as_dtype
 from ..core.layout import Layout
+from ..system import NO_FORK
 from . import labels
 from .cupy import CuPy
 from .dlpack import FOREIGN, device_of
@@ -108,7 +109,8 @@ def _find_library(kind: type) -> Library:
     if issubclass(kind, np.ndarray):
         return NUMPY
     if _is_torch(kind):
-        from .torch import TORCH
+        with NO_FORK:
+            from .torch import TORCH
 
         return TORCH
     if package in ("jax", "jaxlib"):

@@ -14,7 +14,8 @@ _unchecked = [MAX_BYTES]  # bytes that this process has written since it looked
 def folder() -> Path:
     if chosen := os.environ.get("TILEMUL_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    import platformdirs
+    with system.NO_FORK:
+        import platformdirs
 
     return platformdirs.user_cache_path("tilemul", appauthor=False)
 
@@ -32,7 +33,8 @@ def fetch(key: str) -> bytes | None:
 
 
 def keep(key: str, code: bytes) -> None:
-    import tempfile
+    with system.NO_FORK:
+        import tempfile
 
     with suppress(OSError):
         path = _path(key)

@@ -2,7 +2,6 @@
 
 import hashlib
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,12 +9,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .. import system
+from ..system import NO_FORK
 from . import cache as disk
-
-# Held around every use of LLVM, and across a fork: no child starts with LLVM half-way through.
-_lock = threading.RLock()
-system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 MAX_MODULES = 16_384  # each takes a few maps, of the 65,530 that Linux allows a process
 _names = count()
@@ -24,7 +19,7 @@ _libraries: list[object] = []  # never unloaded: plans and sleeping threads hold
 
 def host_features() -> frozenset[str]:
     """What this CPU has and its operating system has turned on, by LLVM's names."""
-    with _lock:
+    with NO_FORK:
         try:
             features = _llvm().get_host_cpu_features()
         except RuntimeError:  # LLVM cannot tell on every platform; baseline code always runs
@@ -34,7 +29,7 @@ def host_features() -> frozenset[str]:
 
 def host_name() -> str:
     """LLVM's name for this CPU's design."""
-    with _lock:
+    with NO_FORK:
         return str(_llvm().get_host_cpu_name())
 
 
@@ -42,7 +37,7 @@ def load(
     description: str, features: tuple[str, ...], generate: Callable[[], str], *exports: str
 ) -> list[int]:
     """The addresses of a module's functions. `description` must determine what is generated."""
-    with _lock:
+    with NO_FORK:
         if len(_libraries) >= MAX_MODULES:
             raise MemoryError(
                 f"this process has loaded {MAX_MODULES} different kernels, which is the limit; "
@@ -64,7 +59,7 @@ def load(
 
 def assembly(source: str, features: tuple[str, ...], triple: str = "", cpu: str = "") -> str:
     """For this machine, or for another architecture."""
-    with _lock, _optimised(source, _machine(features, triple, cpu)) as (machine, module):
+    with NO_FORK, _optimised(source, _machine(features, triple, cpu)) as (machine, module):
         return str(machine.emit_assembly(module))
 
 

@@ -8,6 +8,7 @@ from ..dispatch.lowering.product import MATMUL
 from ..dispatch.shortcuts import dispatch
 from ..dispatch.zero_points import of_product
 from ..interop.numpy import is_lazy
+from ..system import NO_FORK
 
 
 def matmul(
@@ -51,7 +52,8 @@ def matmul(
         OverflowError: If an exact integer result does not fit its type.
     """
     if "dask" in sys.modules and (is_lazy(a) or is_lazy(b)):
-        from ..dispatch import lazy
+        with NO_FORK:
+            from ..dispatch import lazy
 
         given = scale, bias, residual, activation, epilogue, a_zero_point, b_zero_point
         return lazy.matmul(a, b, out, out_dtype, precision, *given, out_zero_point)

@@ -11,6 +11,7 @@ from ..dispatch.call import perform_search
 from ..dispatch.zero_points import read_steps
 from ..interop.numpy import is_lazy
 from ..interop.tensors import read_input
+from ..system import NO_FORK
 
 
 def topk(
@@ -58,7 +59,8 @@ def topk(
     )
     given = scale, bias, residual, activation, epilogue, a_zero_point, b_zero_point
     if is_lazy(a) or any(map(is_lazy, parts or [b])):
-        from ..dispatch import lazy
+        with NO_FORK:
+            from ..dispatch import lazy
 
         return lazy.topk(wanted, a, b, where, out_dtype, precision, *given)
     if parts or wanted.is_masked or metric != "dot":

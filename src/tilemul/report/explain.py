@@ -3,11 +3,11 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from rich.console import RenderableType
 
+from ..core.caching import cached_property
 from ..core.devices import TensorCore
 from ..core.dtypes import FLOAT64
 from ..cpu.runtime import pool

@@ -10,6 +10,7 @@ from ...core.counting import ceil_div, round_up
 from ...core.dtypes import FLOAT32, UINT8
 from ...core.formats import Array, Parts, Scheme, Weights
 from ...core.layout import aligned_empty
+from ...system import NO_FORK
 from ..gemm.operands import OperandLayout
 from ..gemm.panels import Panels
 from ..runtime import pool
@@ -63,7 +64,8 @@ def _block_length(scheme: Scheme, group: int, k: int) -> int:
 
 def pack(isa: Isa, weights: Weights, columns: Callable[[slice], Parts]) -> tuple[Panels, Array]:
     """Lays out the weights whose portable form `columns` gives, a few columns at a time."""
-    from concurrent.futures import ThreadPoolExecutor  # slow to import
+    with NO_FORK:
+        from concurrent.futures import ThreadPoolExecutor  # slow to import
 
     panels, shape = panels_for(isa, weights), weights[:2]
     storage = aligned_empty(

@@ -1,9 +1,9 @@
 """Planning a product whose b is quantised."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import ClassVar
 
+from ...core.caching import cached_property
 from ...core.counting import ceil_div, round_up
 from ...core.dtypes import FLOAT32, UINT8, DType
 from ...core.problem import Problem
