@@ -12,6 +12,7 @@ from .nodes import Node, Size, in_order
 
 PASSES = (
     passes.fold_constants,
+    passes.find_gelu,
     passes.find_attention,
     passes.expand_softmax,
     passes.share_repeats,

@@ -1,14 +1,13 @@
 """Passes that join small steps: into a product's epilogue, or else into a formula of their own."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..core.dtypes import BOOL
-from ..core.expression import Expression
 from ..core.formula import REDUCTIONS, Formula, Term, widened
 from .nodes import ARITHMETIC, ELEMENTWISE, Node, Shape, in_order
+from .passes import readers, rewritten
 
 _MOST_STEPS = 48  # of one kernel, which bounds its arguments and the time to compile it
 
@@ -22,33 +21,14 @@ class Fused(NamedTuple):
     indexed: tuple[int, ...]  # how many axes of each source
 
 
-def _users(order: list[Node], outputs: Sequence[Node]) -> dict[Node, list[Node | None]]:
-    """None stands for the caller."""
-    users: dict[Node, list[Node | None]] = defaultdict(list, {x: [None] for x in outputs})
-    for node in order:
-        for x in node.inputs:
-            users[x].append(node)
-    return users
-
-
-def _substituted(outputs: Sequence[Node], fused: dict[Node, Node]) -> list[Node]:
-    """Each fused node takes the place of the last that it covers, and has the old inputs."""
-    new: dict[Node, Node] = {}
-    for old in in_order(outputs):
-        node = fused.get(old, old)
-        inputs = tuple(new[x] for x in node.inputs)
-        new[old] = node if inputs == node.inputs else replace(node, inputs=inputs)
-    return [new[x] for x in outputs]
-
-
 def fuse_epilogues(outputs: Sequence[Node]) -> list[Node]:
     """Gives each product the longest run of steps after it that only one value leaves."""
     order = in_order(outputs)
-    users, places = _users(order, outputs), {node: i for i, node in enumerate(order)}
+    users, places = readers(outputs), {node: i for i, node in enumerate(order)}
     fused: dict[Node, Node] = {}
     taken: set[Node] = set()
     for first in order:
-        if first.operation not in ("product", "convolution"):
+        if first.operation not in ("product", "convolution") or not first.dtype.is_float:
             continue
         chain, length, waiting = [first], 1, set(users[first])
         while None not in waiting and len(chain) < _MOST_STEPS // 3:
@@ -61,12 +41,13 @@ def fuse_epilogues(outputs: Sequence[Node]) -> list[Node]:
             waiting.update(users[node])
         taken.update(chain[:length])
         fused[chain[length - 1]] = _with_epilogue(chain[:length])
-    return _substituted(outputs, fused)
+    return rewritten(outputs, swaps=fused)
 
 
 def _suits_epilogue(node: Node, product: Node) -> bool:
     """An epilogue computes in the accumulators' type."""
-    types = {widened(x.dtype) for x in (node, *node.inputs)} - {BOOL, widened(product.dtype)}
+    values = node.inputs if node.operation == "saturate" else (node, *node.inputs)
+    types = {widened(x.dtype) for x in values} - {BOOL, widened(product.dtype)}
     if node.operation == "cast" and node.dtype == BOOL:
         return False
     return node.operation in ARITHMETIC and node.shape == product.shape and not types
@@ -82,10 +63,11 @@ def _with_epilogue(chain: list[Node]) -> Node:
                 places[x] = len(steps)
                 steps.append(("input", len(inputs)))
                 inputs.append(x)
-        operation = "positive" if node.operation == "cast" else node.operation
+        operation = "positive" if node.operation in ("cast", "saturate") else node.operation
         places[node] = len(steps)
         steps.append((operation, *(places[x] for x in node.inputs)))
-    options = first.options._replace(expression=Expression(tuple(steps), len(steps) > 1))
+    expression = first.options.expression._replace(steps=tuple(steps), traced=len(steps) > 1)
+    options = first.options._replace(expression=expression)
     return replace(first, inputs=(*first.inputs, *inputs), dtype=last.dtype, options=options)
 
 
@@ -116,7 +98,7 @@ class _Group:
 def fuse_formulas(outputs: Sequence[Node]) -> list[Node]:
     """A node joins the kernel of its readers, if they are all in one, and its shape suits."""
     order = in_order(outputs)
-    users, origins = _users(order, outputs), dict[Node, Node]()
+    users, origins = readers(outputs), dict[Node, Node]()
     for node in order:
         if node.operation in REDUCTIONS:
             origins[node] = node
@@ -133,7 +115,7 @@ def fuse_formulas(outputs: Sequence[Node]) -> list[Node]:
         if not group or others or node in tables or not group.admit(node, origins.get(node)):
             (group := _Group(node.shape)).admit(node, origins.get(node))
         groups[node] = group
-    return _substituted(outputs, {x.members[0]: _formula(x) for x in set(groups.values())})
+    return rewritten(outputs, swaps={x.members[0]: _formula(x) for x in set(groups.values())})
 
 
 def _formula(group: _Group) -> Node:

@@ -25,9 +25,11 @@ LOGIC = "logical_and", "logical_or", "logical_xor", "logical_not"
 ARITHMETIC = (
     *("add", "subtract", "multiply", "divide", "negative", "minimum", "maximum", "where", "cast"),
     *("absolute", "sqrt", "power", "exp", "expm1", "log", "tanh", "sigmoid", "silu"),
-    *("relu", "gelu", "gelu_tanh", *COMPARISONS, *LOGIC),
+    *("relu", "gelu", "gelu_tanh", "rint", *COMPARISONS, *LOGIC),
+    "positive",  # to a narrower float, rounding only if the result is stored
+    "saturate",  # from floats to the nearest integer that a type of up to 16 bits has
 )
-ELEMENTWISE = (*ARITHMETIC, "floor_divide", "rint", "floor", "ceil", "sin", "cos", "log1p", "erf")
+ELEMENTWISE = (*ARITHMETIC, "floor_divide", "floor", "ceil", "sin", "cos", "log1p", "erf")
 
 
 @dataclass(eq=False, slots=True)
@@ -54,7 +56,8 @@ class Node:
 
 class Contraction(NamedTuple):
     """The options of a product, a convolution or attention. Its first two inputs are operands, and
-    the others are the expression's, or attention's values and mask."""
+    the others are the expression's, or attention's values and mask. Bytes give int32, from which
+    the expression's corrections come off exactly."""
 
     settings: tuple[Any, ...] = ()
     precision: str | None = None

@@ -1,12 +1,13 @@
 """Passes that rewrite a graph into a simpler one. Each takes outputs, and gives their like."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import permutations
 from typing import Any
 
-from ..core.dtypes import BOOL
+from ..core.dtypes import BOOL, FLOAT32, INT32
 from ..core.formula import widened
 from . import nodes
 from .nodes import ELEMENTWISE, VIEWS, Node, elementwise, in_order, unexpanded
@@ -14,19 +15,27 @@ from .nodes import ELEMENTWISE, VIEWS, Node, elementwise, in_order, unexpanded
 
 def rewritten(
     outputs: Sequence[Node],
-    rule: Callable[[Node], Node],
+    rule: Callable[[Node], Node] = lambda node: node,
     is_end: Callable[[Node], bool] | None = None,
+    swaps: Mapping[Node, Node] = {},
 ) -> list[Node]:
-    """Applies the rule to each node, once its inputs have been rewritten, unless it is an end."""
+    """Applies the rule to each node, once its inputs have been rewritten, unless it is an end.
+    `swaps` has nodes that first take the place of others, and whose inputs are the old ones."""
     new: dict[Node, Node] = {}
-    for node in in_order(outputs, is_end):
+    for old in in_order(outputs, is_end):
+        node = swaps.get(old, old)
         inputs = node.inputs if is_end and is_end(node) else tuple(new[x] for x in node.inputs)
-        new[node] = rule(node if inputs == node.inputs else replace(node, inputs=inputs))
+        new[old] = rule(node if inputs == node.inputs else replace(node, inputs=inputs))
     return [new[x] for x in outputs]
 
 
-def readers(outputs: Sequence[Node]) -> Counter[Node]:
-    return Counter([*outputs, *(x for node in in_order(outputs) for x in set(node.inputs))])
+def readers(outputs: Sequence[Node]) -> dict[Node, set[Node | None]]:
+    """None stands for the caller."""
+    found: dict[Node, set[Node | None]] = defaultdict(set, {x: {None} for x in outputs})
+    for node in in_order(outputs):
+        for x in node.inputs:
+            found[x].add(node)
+    return found
 
 
 def share_repeats(outputs: Sequence[Node]) -> list[Node]:
@@ -53,6 +62,9 @@ def fold_constants(outputs: Sequence[Node]) -> list[Node]:
         *_, last = inputs = [unexpanded(x) for x in node.inputs]
         if node.operation == "cast" and last.dtype == BOOL and _value(last) is not None:
             return nodes.expand(nodes.number(last.options, node.dtype), node.shape)
+        is_widening = (node.operation, last.dtype, node.dtype) == ("cast", INT32, FLOAT32)
+        if is_widening and last.operation in ("product", "convolution"):  # it can store floats
+            return nodes.expand(replace(last, dtype=FLOAT32), node.shape)
         if node.operation == "greater_equal" and _is_position(inputs[0]) and _value(last) == 0:
             return nodes.expand(nodes.number(True, BOOL), node.shape)
         neutral = {"multiply": 1, "logical_and": 1 if node.dtype == BOOL else -1}
@@ -74,9 +86,33 @@ def _is_position(x: Node) -> bool:
     return _is_position(x.inputs[0]) if x.operation in VIEWS else x.operation == "arange"
 
 
+def find_gelu(outputs: Sequence[Node]) -> list[Node]:
+    """Finds `x * (1 + erf(x / sqrt(2))) / 2`, in any order. An epilogue can take the result."""
+
+    def argument(step: Node) -> Node | None:
+        """The x of `1 + erf(x / sqrt(2))`."""
+        for erf, one in permutations(step.inputs) if step.operation == "add" else ():
+            scaled = erf.inputs[0] if erf.operation == "erf" and _value(one) == 1 else None
+            for i, x in enumerate(scaled.inputs if scaled else ()):
+                if scaled and math.isclose(_scale(scaled, i), 0.5**0.5, rel_tol=2e-7):
+                    return x
+        return None
+
+    def rule(node: Node) -> Node:
+        is_narrow = node.dtype.size < 8  # float64 would show a constant's rounding
+        for pair, last in permutations(node.inputs) if node.operation == "multiply" else ():
+            factors = (*pair.inputs, last) if pair.operation == "multiply" and is_narrow else ()
+            for x, half, step in permutations(factors, 3):
+                if _value(half) == 0.5 and argument(step) is x and x.shape == node.shape:
+                    return elementwise("gelu", x, dtype=node.dtype)
+        return node
+
+    return rewritten(outputs, rule)
+
+
 def find_attention(outputs: Sequence[Node]) -> list[Node]:
     """Finds `softmax(q @ k * scale + mask) @ v`, where nothing else reads the scores."""
-    counts = {node.serial: count for node, count in readers(outputs).items()}
+    counts = {node.serial: len(each) for node, each in readers(outputs).items()}
 
     def own(x: Node) -> Node | None:
         """Past any casts, if nothing else reads it."""
@@ -99,8 +135,23 @@ def find_attention(outputs: Sequence[Node]) -> list[Node]:
                 return found[0], found[1], _mask_after(x, i, found[2])
         return None
 
+    def probabilities(x: Node | None) -> Node | None:
+        """Past the step that exporters add, to give zeros to a query that may see no key."""
+        if x and x.operation == "where" and _value(x.inputs[1]) == 0:
+            test, _, kept = x.inputs
+            is_guard = (test.operation, test.inputs) == ("not_equal", (kept, kept))
+            return kept if is_guard and own(test) and counts.get(kept.serial) == 2 else None
+        return x
+
+    def unscaled(x: Node) -> tuple[Node, float]:
+        """Exporters give the queries and the keys each the scale's square root."""
+        for i, inner in enumerate(x.inputs):
+            if (scale := _scale(x, i)) != 1 and (inner.shape, inner.dtype) == (x.shape, x.dtype):
+                return inner, scale
+        return x, 1
+
     def rule(node: Node) -> Node:
-        weights = own(node.inputs[0]) if node.operation == "product" else None
+        weights = probabilities(own(node.inputs[0])) if node.operation == "product" else None
         if not weights or (weights.operation, weights.options) != (
             "softmax",
             (len(weights.shape) - 1,),
@@ -109,10 +160,11 @@ def find_attention(outputs: Sequence[Node]) -> list[Node]:
         if not (found := scores(own(weights.inputs[0]), weights.shape, True)):
             return node
         (first, scale, mask), v = found, node.inputs[1]
-        q, k = first.inputs
+        (q, q_scale), (k, k_scale) = map(unscaled, first.inputs[:2])
+        scale *= q_scale * k_scale
         if "input" in (k.operation, v.operation) and 2 in (len(k.shape), len(v.shape)):
             return node  # a layer's weights, which may be packed
-        if not (q.dtype == k.dtype == v.dtype == node.dtype and 0 < abs(scale) < math.inf):
+        if not (q.dtype == k.dtype == v.dtype == node.dtype and 1e-30 < abs(scale) < 1e30):
             return node
         q, k, v = (nodes.expand(x, (*node.shape[:-2], *x.shape[-2:])) for x in (q, k, v))
         return nodes.attention(

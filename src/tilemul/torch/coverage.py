@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from rich.console import RenderableType
 from torch import nn
 
-from ..report import text
+from ..report.coverage import Coverage
 from .compiling import fallbacks_of
 from .layers import Swapped, format_of, kind_of
 from .survey import Survey
@@ -15,10 +14,12 @@ def _was_skipped(module: Any) -> bool:
     return "skipped_by_tilemul" in vars(module) and not format_of(module)
 
 
-class Summary(text.Shown):
+class Summary(Coverage):
     """Each module that has parameters is in `swapped`, with its format, or in `left`, with the
     reason. `covered` is the share of the parameters' values that are the swapped modules'.
     `fallbacks` counts the operators that PyTorch still runs in the graphs captured so far."""
+
+    part, runner = "module", "PyTorch"
 
     def __init__(self, model: nn.Module) -> None:
         survey = Survey(model, [x for x in model.modules() if _was_skipped(x)])
@@ -38,13 +39,6 @@ class Summary(text.Shown):
         self.fallbacks: dict[str, int] = dict(fallbacks_of(model))
         sizes = {id(x): x.numel() for x in model.parameters() if not nn.parameter.is_lazy(x)}
         self.covered: float = sum(sizes.get(x, 0) for x in held) / max(1, sum(sizes.values()))
-
-    def __rich__(self) -> RenderableType:
-        rows = [(name, format, "") for name, format in self.swapped.items()]
-        rows += [(name, "left alone", reason) for name, reason in self.left.items()]
-        rows += [(name, "fallback", f"PyTorch runs {n}") for name, n in self.fallbacks.items()]
-        counts = f"{len(self.swapped)} swapped, {len(self.left)} left alone"
-        return text.table(f"{counts}: {self.covered:.1%} covered", "module,weights,why", rows)
 
 
 def summary(model: Any) -> Summary:

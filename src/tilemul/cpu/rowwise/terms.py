@@ -7,7 +7,7 @@ from typing import cast
 from ...core.dtypes import BOOL, FLOAT32, DType
 from ...core.formula import widened
 from ...core.functions import erf
-from ...jit.convert import convert, element_of
+from ...jit.convert import convert, element_of, requantised
 from ...jit.elementary import Elementary, floor
 from ...jit.epilogue import operate
 from ...jit.ir import BIT, I64, U8, Type, Value
@@ -58,6 +58,8 @@ _OWN: dict[str, Callable[..., Value]] = {
 def compute(isa: Isa, operation: str, dtype: DType, values: list[Value]) -> Value:
     if lanes := max(x.type.lanes for x in values):
         values = [x if x.type.lanes else x.splat(lanes) for x in values]
+    if operation == "saturate":
+        return requantised(values[0], dtype)
     if operation == "cast":
         return _cast(isa, values[0], dtype)
     return _OWN[operation](*values) if operation in _OWN else operate(operation, *values)

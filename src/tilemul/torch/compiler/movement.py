@@ -1,12 +1,12 @@
 """Rules for views, and for operators that only move elements."""
 
-from itertools import accumulate
 from typing import Any
 
 from ...core.dtypes import BOOL, UINT8
-from ...graph import nodes
-from ...graph.nodes import Node, Size, elementwise, permute, reshape, resized, sliced
-from .rules import Like, require, rule, typed, unsqueezed
+from ...graph import compose, nodes
+from ...graph.compose import look_up
+from ...graph.nodes import Node, Size, permute, reshape, sliced
+from .rules import Like, require, rule, typed
 
 
 @rule("view.default _unsafe_view squeeze unsqueeze alias detach lift_fresh")
@@ -53,17 +53,12 @@ def _unfold(out: Like, x: Node, dim: int, size: Size, step: Size) -> Node:
 
 @rule("flip")
 def _flip(_: Like, x: Node, dims: list[int]) -> Node:
-    for dim in dims if x.shape else ():
-        x = sliced(x, dim, -1, x.shape[dim], -1)
-    return x
+    return compose.flipped(x, dims if x.shape else ())
 
 
 @rule("repeat")
 def _repeat(out: Like, x: Node, counts: list[Size]) -> Node:
-    sizes = (*[1] * (len(counts) - len(x.shape)), *x.shape)
-    spaced = reshape(x, [n for size in sizes for n in (1, size)])
-    shape = tuple(n for pair in zip(counts, sizes, strict=True) for n in pair)
-    return reshape(nodes.expand(spaced, shape), out.shape)
+    return compose.tiled(x, counts, out.shape)
 
 
 @rule("cat.default")
@@ -71,21 +66,7 @@ def _concatenate(out: Like, pieces: list[Node], dim: int) -> Node:
     pieces = [nodes.cast(x, out.dtype) for x in pieces if x.shape != (0,) and x.shape[dim] != 0]
     if len(pieces) < 2:
         return pieces[0] if pieces else nodes.expand(typed(0, out.dtype), out.shape)
-    starts = accumulate((x.shape[dim] for x in pieces), initial=0)
-    return nodes.assemble(out.shape, [(x, {dim: (next(starts), 1)}) for x in pieces])
-
-
-def padded(x: Node, sides: dict[int, tuple[Size, Size]], value: Any) -> Node:
-    """`sides` has, for some axes, how much to add before and after."""
-    shape, pieces = x.shape, []
-    for axis, (before, after) in sides.items():
-        shape = resized(shape, axis, before + x.shape[axis] + after)
-    for axis, (before, after) in sides.items():
-        for start, size in ((0, before), (before + x.shape[axis], after)):
-            border = nodes.expand(typed(value, x.dtype), resized(shape, axis, size))
-            pieces += [(border, {axis: (start, 1)})] * (size != 0)
-    places = {axis: (before, 1) for axis, (before, _) in sides.items()}
-    return nodes.assemble(shape, [*pieces, (x, places)]) if pieces else x
+    return compose.concatenated(pieces, dim, out.shape)
 
 
 @rule("constant_pad_nd")
@@ -96,7 +77,7 @@ def _pad(out: Like, x: Node, amounts: list[Size], value: Any) -> Node:
         cuts = [(abs(amount) - amount) // 2 for amount in (before, after)]
         x = sliced(x, -i, cuts[0], x.shape[-i] - sum(cuts))
         sides[len(x.shape) - i] = before + cuts[0], after + cuts[1]
-    return reshape(padded(x, sides, value), out.shape)
+    return reshape(compose.padded(x, sides, typed(value, x.dtype)), out.shape)
 
 
 @rule("slice_scatter")
@@ -105,43 +86,25 @@ def _overwrite(out: Like, x: Node, patch: Node, dim: int, start: Size, _: Size, 
     return nodes.assemble(out.shape, [(x, {}), (nodes.cast(patch, x.dtype), place)])
 
 
-def _look_up(x: Node, indices: dict[int, Node]) -> Node:
-    """By NumPy's rule, the indices' axes stand where they index, or first if those lie apart."""
-    axes, rank = list(indices), max(len(index.shape) for index in indices.values())
-    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
-    before = axes[0] if axes[-1] - axes[0] < len(axes) else 0
-    table = permute(x, kept + axes)
-    table = reshape(table, (*table.shape[:before], *[1] * rank, *table.shape[before:]))
-    return nodes.gather(table, *(unsqueezed(i, len(kept) - before) for i in indices.values()))
-
-
 @rule("embedding")
 def _embedding(_: Like, table: Node, indices: Node, *__: Any) -> Node:
-    return _look_up(table, {0: indices})
+    return look_up(table, {0: indices})
 
 
 @rule("index_select.default")
 def _index_select(out: Like, x: Node, dim: int, indices: Node) -> Node:
     require(x.shape)
-    return reshape(_look_up(x, {dim % len(x.shape): indices}), out.shape)
+    return reshape(look_up(x, {dim % len(x.shape): indices}), out.shape)
 
 
 @rule("index.Tensor _unsafe_index")
 def _index(_: Like, x: Node, indices: list[Node | None]) -> Node:
     given = {axis: index for axis, index in enumerate(indices) if index}
     require(given and all(index.dtype not in (BOOL, UINT8) for index in given.values()))
-    from_start = {
-        axis: elementwise("where", elementwise("less", index, 0), index + x.shape[axis], index)
-        for axis, index in given.items()
-    }
-    return _look_up(x, from_start)
+    return look_up(x, {axis: compose.from_start(i, x.shape[axis]) for axis, i in given.items()})
 
 
 @rule("gather.default")
 def _gather(out: Like, x: Node, dim: int, indices: Node, sparse_grad: bool) -> Node:
     require(len(x.shape) == len(indices.shape) > 0)
-    dim %= len(x.shape)
-    for axis, size in enumerate(indices.shape):
-        x = x if axis == dim else sliced(x, axis, 0, size)
-    table = nodes.transpose(unsqueezed(x, 1), dim, -1)
-    return nodes.gather(table, indices)
+    return compose.take_along(x, dim % len(x.shape), indices)

@@ -8,7 +8,7 @@ import torch
 
 from ...core.dtypes import BOOL, FLOAT64, INT64, DType, as_dtype
 from ...core.formula import widened
-from ...graph import nodes
+from ...graph import compose, nodes
 from ...graph.nodes import Node, elementwise
 from .rules import Like, require, rule, typed
 
@@ -106,12 +106,9 @@ def _divide(out: Like, x: Any, y: Any, rounding_mode: str | None = "floor") -> N
     require(
         not out.dtype.is_float and (0 < y <= out.dtype.limits[1] if type(y) is int else is_size)
     )
-    x = typed(x, out.dtype)
-    down = _apply("floor_divide", out, x, y)
     if rounding_mode == "floor":
-        return down
-    is_short = elementwise("logical_and", _is_negative(x), elementwise("not_equal", down * y, x))
-    return down + nodes.cast(is_short, out.dtype)
+        return _apply("floor_divide", out, x, y)
+    return compose.truncated_quotient(typed(x, out.dtype), typed(y, out.dtype))
 
 
 def _remainder(mode: str, out: Like, x: Any, y: Any) -> Node:
@@ -122,23 +119,15 @@ rule("remainder")(partial(_remainder, "floor"))
 rule("fmod")(partial(_remainder, "trunc"))
 
 
-def _is_negative(x: Node) -> Node:
-    return elementwise("less", x, 0)
-
-
 @rule("abs")
-def _absolute(out: Like, x: Node) -> Node:
-    if out.dtype.is_float:
-        return elementwise("absolute", x)
-    return elementwise("where", _is_negative(x), _apply("negative", out, x), x)
+def _absolute(_: Like, x: Node) -> Node:
+    return compose.absolute(x)
 
 
 @rule("sign")
 def _sign(out: Like, x: Node) -> Node:
     require(out.dtype != BOOL)
-    return nodes.cast(elementwise("greater", x, 0), out.dtype) - nodes.cast(
-        _is_negative(x), x.dtype
-    )
+    return compose.sign(x)
 
 
 @rule("isnan")

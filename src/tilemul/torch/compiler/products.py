@@ -4,8 +4,9 @@ from typing import Any
 
 from ...core.dtypes import BOOL
 from ...graph import nodes
+from ...graph.compose import positions, unsqueezed
 from ...graph.nodes import Node, elementwise, reshape
-from .rules import Like, positions, require, rule, typed, unsqueezed
+from .rules import Like, require, rule, typed
 
 
 def _product(out: Like, a: Node, b: Node, precision: str | None) -> Node:

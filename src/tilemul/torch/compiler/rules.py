@@ -43,13 +43,3 @@ def typed(x: Any, dtype: DType) -> Node:
     if type(x) is Node:
         return nodes.cast(x, dtype)
     return nodes.number(x != 0 if dtype == BOOL and isinstance(x, int | float) else x, dtype)
-
-
-def unsqueezed(x: Node, after: int) -> Node:
-    """With so many more axes of size 1."""
-    return nodes.reshape(x, (*x.shape, *[1] * after))
-
-
-def positions(shape: Shape, axis: int) -> Node:
-    """Each element's index along the axis."""
-    return unsqueezed(nodes.arange(shape[axis]), len(shape) - 1 - axis % len(shape))
