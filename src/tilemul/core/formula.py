@@ -17,7 +17,8 @@ MEMORY, NUMBER, POSITION = "memory", "number", "position"
 
 class Term(NamedTuple):
     """`uses` are earlier terms. A "read" names a source, and a "gather" a source and then the terms
-    that index its last axes."""
+    that index its last axes. A "scatter" is the last term: it stores its second use where its
+    first indexes the result's last axis."""
 
     operation: str
     dtype: DType

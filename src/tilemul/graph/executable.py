@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..core.formula import MEMORY
 from ..core.layout import Layout
-from . import fusion, passes
+from . import fusion, heads, passes
 from .lowering import PACKED, Launch, Lowering, Tensor
 from .memory import place
 from .nodes import Node, Size, in_order
@@ -13,6 +13,8 @@ from .nodes import Node, Size, in_order
 PASSES = (
     passes.fold_constants,
     passes.find_attention,
+    heads.read_keys_in_place,
+    heads.find_causality,
     passes.expand_softmax,
     passes.share_repeats,
     fusion.fuse_epilogues,
@@ -36,13 +38,14 @@ class Executable:
     def lowered(
         self, value_of: Callable[[Size], Any], inputs: Sequence[Any], outputs: Sequence[Layout]
     ) -> Lowered:
-        """Each input has a `Layout`, or the `Packing` of its weights."""
+        """Each input has a `Layout`, or the `Packing` of its weights. Scatters in place are the last
+        outputs, and have no layout of their own."""
         places = [
             Tensor(MEMORY if type(x) is Layout else PACKED, x, i)
             for i, x in enumerate((*inputs, *outputs))
         ]
         lowering = Lowering(value_of, dict(zip(self.inputs, places, strict=False)))
-        results = list(zip(self.outputs, places[len(inputs) :], strict=True))
+        results = list(zip(self.outputs, places[len(inputs) :], strict=False))
         targets = dict(results)
         for node in self.order:
             lowering.add(node, targets.get(node))

@@ -68,6 +68,8 @@ class Lowering:
             tensor = _number(0, node.dtype)._replace(layout=Layout.contiguous(node.dtype, shape))
         elif operation == "formula":
             tensor = self._formula(node, shape, inputs, target)
+        elif operation == "scatter":
+            tensor = self._scatter(*node.options, inputs, target)
         elif operation == "assemble":
             tensor = target or self._new(node.dtype, shape, *inputs)
             for piece, places in zip(inputs, self.known(node.options), strict=True):
@@ -124,6 +126,18 @@ class Lowering:
             formula, source = (Term("read", x.layout.dtype, (0,)),), Source(x.kind, x.layout)
             self._launch(Sweep(formula, shape, (), target.layout, (source,)), target, x)
 
+    def _scatter(self, axis: int, in_place: bool, inputs: list[Tensor], target: Tensor | None) -> Tensor:
+        whole, indices, values = inputs
+        if not in_place:
+            self.copy(whole, whole := target or self._new(whole.layout.dtype, whole.layout.shape, whole))
+        dtype, shape, strides, _ = whole.layout
+        if 0 not in values.layout.shape:
+            formula = Term("read", INT64, (0,)), Term("read", dtype, (1,)), Term("scatter", dtype, (0, 1))
+            indexed = Layout(dtype, (*resized(shape, axis, 1), shape[axis]), (*strides, strides[axis]))
+            sources = tuple(Source(x.kind, x.layout) for x in (indices, values))
+            self._launch(Sweep(formula, values.layout.shape, (), indexed, sources), whole, indices, values)
+        return whole
+
     def _formula(
         self, node: Node, shape: tuple[int, ...], inputs: list[Tensor], target: Tensor | None
     ) -> Tensor:
@@ -154,7 +168,7 @@ class Lowering:
         operation: Operation = MATMUL
         order = tuple(range(len(shape)))
         if is_attention:
-            operation = attending(settings[0], 0, settings[1], 0.0)
+            operation = attending(*settings, 0.0)
             target = target or self._new(node.dtype, shape, a)
         elif node.operation == "convolution":  # whose kernels are fastest with channels last
             axes, order = len(shape) - 2, (0, *order[2:], 1)

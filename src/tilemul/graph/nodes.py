@@ -178,6 +178,14 @@ def gather(table: Node, *indices: Node) -> Node:
     return Node("gather", (table, *indices), shape, table.dtype)
 
 
+def scatter(x: Node, axis: int, indices: Node, values: Node, in_place: bool = False) -> Node:
+    """x with the values at those int64 places along an axis. In place, x is an input that nothing
+    else reads, and the caller's memory is written."""
+    axis %= len(x.shape)
+    indices = reshape(indices, (values.shape[axis], *[1] * (len(x.shape) - 1 - axis)))
+    return Node("scatter", (x, indices, values), x.shape, x.dtype, (axis, in_place))
+
+
 def product(a: Node, b: Node, precision: str | None = None) -> Node:
     """Of matrices, whose batches broadcast."""
     shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
@@ -190,10 +198,10 @@ def convolution(x: Node, w: Node, shape: Shape, precision: str | None, *settings
 
 
 def attention(
-    q: Node, k: Node, v: Node, mask: Node | None, causal: bool, scale: Any, precision: str | None
+    q: Node, k: Node, v: Node, mask: Node | None, causal: bool, scale: Any, precision: str | None, window: Size = 0
 ) -> Node:
     """As `tilemul.attention`."""
     lead = broadcast(*(x.shape[:-3] for x in (q, k, v)))
     inputs = (q, k, v) if mask is None else (q, k, v, mask)
-    shape, options = (*lead, *q.shape[-3:-1], v.shape[-1]), Contraction((causal, scale), precision)
+    shape, options = (*lead, *q.shape[-3:-1], v.shape[-1]), Contraction((causal, window, scale), precision)
     return Node("attention", inputs, shape, q.dtype, options)

@@ -2,13 +2,14 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.torch_version import TorchVersion
 
 from .. import pickles
 from . import private
@@ -28,12 +29,24 @@ def _settings() -> dict[str, Any]:
     return {name: x for name, x in wanted.items() if hasattr(torch._dynamo.config, name)}
 
 
+@cache
+def _decoding() -> Any:
+    """It rests on how the caches of Transformers work inside, which differs before 5.27."""
+    from transformers import __version__
+
+    if TorchVersion(__version__) >= "5.27":
+        from .decoding import decoder
+
+        return decoder
+
+
 class CompiledForward:
     """Stands in a module's own attributes, and so serves `module(x)` and `module.forward(x)`."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.fallbacks = module, Counter[str]()
         self._compiled: Any = None
+        self._decoder: Any = None
 
     @property
     def __wrapped__(self) -> Any:
@@ -55,23 +68,38 @@ class CompiledForward:
         inputs = [x for x in (*arguments, *named.values()) if isinstance(x, torch.Tensor)]
         if not _is_inference(module, inputs):
             return _forward(module, *arguments, **named)
-        self._compiled = self._compiled or self._compile(inputs)
-        with torch._dynamo.config.patch(_settings()):
-            return self._compiled(module, *arguments, **named)
+        run = partial(self._run, inputs, arguments, named)
+        if getattr(module, "_can_compile_fullgraph", False) and (decoder := _decoding()):
+            if step := decoder.Step.of(module, arguments, named):
+                self._decoder = self._decoder or decoder.Decoder(module, self._compile)
+                return self._decoder(step, run)
+        return run()
 
-    def _compile(self, inputs: list[Any]) -> Any:
+    def _run(self, inputs: list[Any], arguments: Any, named: Any) -> Any:
+        # A picture's sides seldom change, and are slow to capture as symbols until they do.
+        dynamic = None if any(x.ndim > 3 for x in inputs) else True
+        self._compiled = self._compiled or self._compile(_forward, dynamic=dynamic)
+        return self._compiled(self.module, *arguments, **named)
+
+    def _compile(self, function: Any, around: Any = None, **options: Any) -> Callable[..., Any]:
+        """`around` is a back end that takes tilemul's as its first argument."""
         from .compiler.backend import backend
 
         # Dynamo keeps graphs on a function's code. With its own, a model's go when it does.
-        own = FunctionType(_forward.__code__.replace(), globals())
-        # A picture's sides seldom change, and are slow to capture as symbols until they do.
-        has_pictures = any(x.ndim > 3 for x in inputs)
-        return torch.compile(
+        own = FunctionType(function.__code__.replace(), function.__globals__)
+        reporting = partial(backend, report=self.fallbacks)
+        compiled = torch.compile(
             own,
-            backend=partial(backend, report=self.fallbacks),
-            dynamic=None if has_pictures else True,
+            backend=partial(around, reporting) if around else reporting,
             options={"guard_filter_fn": _needed},
+            **{"dynamic": True, **options},
         )
+
+        def call(*arguments: Any, **named: Any) -> Any:
+            with torch._dynamo.config.patch(_settings()):
+                return compiled(*arguments, **named)
+
+        return call
 
 
 def _needed(guards: list[Any]) -> list[bool]:

@@ -1,5 +1,6 @@
 """PyTorch's private functions. Where one is missing, the answer is the one that is always safe."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -72,6 +73,15 @@ def is_alone(tensor: Any, *others: Any) -> bool:
         return _users(tensor, *others) == _users(probe, *(probe.detach() for _ in others))
     except (TypeError, AttributeError):
         return False
+
+
+def view_counter(tensor: Any) -> Callable[[], float]:
+    """For a new tensor, a quick count of the others that share its memory."""
+    if not _use_count:
+        return lambda: math.inf
+    storage = tensor.untyped_storage()
+    own = _use_count(storage._cdata)
+    return lambda: _use_count(storage._cdata) - own
 
 
 def version(tensor: Any) -> Any:

@@ -129,6 +129,8 @@ class _Row:
         for place in [row] if self.spec.sweeps_columns else self._across(row):
             if self.spec.formula[last].operation == "cumsum":
                 self._reduce(last, place)
+            elif self.spec.tensors[_RESULT].indexed:
+                self._scatter(last, place)
             elif self.spec.tensors[_RESULT].is_swept:
                 for within in self._sweep(place, last):
                     self._store(self.value(last, within), within)
@@ -243,6 +245,13 @@ class _Row:
                 outside &= first_lanes(place.live, self.spec.lanes)
             self.task.report(outside.any() if index.type.lanes else outside)
         return offset
+
+    def _scatter(self, term: int, place: _Place) -> None:
+        index, value = (self.value(use, place) for use in self._uses(term))
+        first, *others = place.addresses
+        address = first + self._offset(_RESULT, [index], place)
+        with self.function.when((index >= 0) & (index < self.indexed[_RESULT][0].size)):
+            self._store(value, place._replace(addresses=[address, *others]))
 
     def _store(self, value: Value, place: _Place) -> None:
         access, address = self.spec.tensors[_RESULT].access, place.addresses[_RESULT].to(POINTER)

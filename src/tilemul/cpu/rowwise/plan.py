@@ -21,7 +21,8 @@ _ROW_CYCLES = 20
 def plan(isa: Isa, sweep: Sweep, most_threads: int) -> Program:
     """For a result that is not empty. Its slots are the result, and then the sources."""
     formula, space, reduced, result, sources = sweep
-    sources = (Source(MEMORY, result), *sources)
+    scatters = formula[-1].operation == "scatter"
+    sources = (Source(MEMORY, result, scatters), *sources)
     layouts = [_in_space(x, space) for x in sources]
     # Axes are walked in the order of the result, or else of the largest tensor that is read.
     tensors = [x for x, source in zip(layouts, sources, strict=True) if source.kind == MEMORY]
@@ -35,7 +36,8 @@ def plan(isa: Isa, sweep: Sweep, most_threads: int) -> Program:
     swept = merge(dims[i] for i in order if i in reduced)
     outer = merge(dims[i] for i in order if i not in reduced)
     unit, is_scan = Dim(1, (0,) * len(sources)), formula[-1].operation == "cumsum"
-    columns = min([*outer, *swept * (not is_scan)], key=pace, default=unit)
+    lined_up = [x for x in outer if x.strides[0] or not scatters]  # a vector has one index
+    columns = min([*lined_up, *swept * (not is_scan)], key=pace, default=unit)
     sweeps_columns = not any(x is columns for x in (unit, *outer))
     is_swept = [any(x.strides[i] for x in swept) for i in range(len(sources))]
     swept, outer = ([x for x in dims if x is not columns] for dims in (swept, outer))
@@ -45,7 +47,7 @@ def plan(isa: Isa, sweep: Sweep, most_threads: int) -> Program:
         for x, stride, swept in zip(sources, columns.strides, is_swept, strict=True)
     )
     is_scattered = any(x.kind == MEMORY and x.access.columns == "any" for x in reaches)
-    lanes = isa.lanes(FLOAT32) * (1 if is_scattered or any(x.indexed for x in sources) else 2)
+    lanes = isa.lanes(FLOAT32) * (1 if is_scattered or any(x.indexed for x in sources[1:]) else 2)
     depth, rows = (math.prod(x.size for x in dims) for dims in (swept, outer))
     vectors = ceil_div(columns.size, lanes)
     is_long = is_scan or depth * (vectors if sweeps_columns else 1) > _LONG_SUM

@@ -24,7 +24,7 @@ def backend(graph: Any, inputs: list[Any], report: Counter[str] | None = None, *
         if parameters := [x for x in inputs if isinstance(x, torch.nn.Parameter)]:
             reports.setdefault(parameters[0], []).append(report)
     try:
-        native, fallbacks = _captured(graph, inputs)
+        native, fallbacks, written = _captured(graph, inputs)
     except Exception:  # running it as it is gives the right result, or PyTorch's own error
         _log.debug("a graph is left to PyTorch", exc_info=True)
         report.update(_operators(graph))
@@ -35,14 +35,24 @@ def backend(graph: Any, inputs: list[Any], report: Counter[str] | None = None, *
     frozen = [i for i, x in enumerate(inputs) if torch.is_tensor(x) and not x.requires_grad]
     frozen *= torch.is_grad_enabled()
 
+    plain = [i for i, x in enumerate(inputs) if type(x) in (torch.Tensor, torch.nn.Parameter)]
+
+    def is_aliased(arguments: Any) -> bool:
+        """A write to one input would have to show in another."""
+        places = Counter(arguments[i].untyped_storage().data_ptr() for i in plain)
+        return any(places[arguments[i].untyped_storage().data_ptr()] > 1 for i in written)
+
     def run(*arguments: Any) -> Any:
-        if any(arguments[i].requires_grad for i in frozen):
+        if any(arguments[i].requires_grad for i in frozen) or (written and is_aliased(arguments)):
             return graph.forward(*arguments)
+        if written:
+            torch.autograd.graph.increment_version([arguments[i] for i in written])
         try:
             return native(*arguments)
         except Outdated:
             return graph.forward(*arguments)
 
+    run.native = native  # type: ignore[attr-defined]  # for a caller that has made sure of all that
     return run
 
 
@@ -50,7 +60,7 @@ def _examples(nodes: Any) -> list[Any]:
     return [x.meta.get("example_value") for x in nodes if isinstance(x, torch.fx.Node)]
 
 
-def _modes() -> tuple[Any, ...]:
+def modes() -> tuple[Any, ...]:
     return (
         torch.is_grad_enabled(),
         torch.get_autocast_dtype("cpu"),
@@ -58,7 +68,8 @@ def _modes() -> tuple[Any, ...]:
     )
 
 
-def _captured(graph: Any, inputs: list[Any]) -> tuple[Callable[..., Any], Counter[str]]:
+def _captured(graph: Any, inputs: list[Any]) -> tuple[Callable[..., Any], Counter[str], list[int]]:
+    """The function, its fallbacks, and the inputs that it writes to."""
     *nodes, output = graph.graph.nodes
     for x in _examples(tree_leaves(output.args)):
         if getattr(x, "grad_fn", None):
@@ -66,21 +77,24 @@ def _captured(graph: Any, inputs: list[Any]) -> tuple[Callable[..., Any], Counte
     examples = _examples(x for x in nodes if x.op == "placeholder")
     fake_mode = next((x.fake_mode for x in examples if hasattr(x, "fake_mode")), None)
     capture = Capture(fake_mode := fake_mode or detect_fake_mode())
-    has_gradients, autocast = torch.is_grad_enabled(), torch.autocast("cpu", *_modes()[1:])
+    has_gradients, autocast = torch.is_grad_enabled(), torch.autocast("cpu", *modes()[1:])
     with torch.inference_mode(), autocast, fake_mode, enable_python_dispatcher():
         pairs = sorted(enumerate(examples), key=lambda pair: isinstance(pair[1], torch.Tensor))
         held = [capture.schedule.function.placeholder(f"x{i}") for i in range(len(inputs))]
         fakes = {i: capture.argument(example, inputs[i], held[i]) for i, example in pairs}
         capture.schedule.open_stage()
         torch.set_grad_enabled(has_gradients)  # for a graph that switches them off, and back
-        modes = _modes()
+        before = modes()
         outputs = capture.run(graph.forward, [fakes[i] for i in range(len(inputs))])
-        if _modes() != modes:
+        if modes() != before:
             raise NotImplementedError("it leaves a mode switched")
     native = capture.schedule.finish(outputs)
-    if capture.fallbacks and (has_gradients or modes[2]):  # both have had their effect already
+    if capture.fallbacks and (has_gradients or before[2]):  # both have had their effect already
         native = torch.no_grad()(torch.autocast("cpu", enabled=False)(native))
-    return native, capture.fallbacks
+    written = [i for i, x in enumerate(held) if x in capture.written]
+    if any(examples[i].requires_grad for i in written):
+        raise NotImplementedError("it gives an input a gradient")
+    return native, capture.fallbacks, written
 
 
 def _operators(graph: Any) -> list[str]:

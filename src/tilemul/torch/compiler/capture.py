@@ -8,7 +8,7 @@ import inspect
 import operator
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -50,6 +50,8 @@ class _Storage:
     held: Any = None  # where the function has them, if it does
     is_writable: bool = True
     is_packed: bool = False
+    home: Any = None  # the function's input, if it is one
+    is_read: bool = False
 
 
 class _View(NamedTuple):
@@ -99,6 +101,7 @@ class Capture(TorchDispatchMode):
         super().__init__()
         self.fake_mode, self.schedule = fake_mode, Schedule()
         self.fallbacks: Counter[str] = Counter()
+        self.written: dict[Any, _Storage] = {}  # inputs, by where the function has them
         self._aliases: dict[int, _Alias] = {}
         self._precision: str | None = None
         self._is_trying = False  # a decomposition, which is given up if any of it would fall back
@@ -116,7 +119,9 @@ class Capture(TorchDispatchMode):
         fake = torch.empty_strided(example.shape, example.stride(), dtype=real.dtype, device="cpu")
         if (memo := getattr(example, "item_memo", None)) is not None:  # it stands for a float
             fake.item_memo = memo
-        storage = self._held(fake, held, False)
+        is_writable = type(real) is torch.Tensor and real.is_contiguous() and not real.requires_grad
+        storage = self._held(fake, held, is_writable)
+        storage.home = held
         if type(real) is PackedWeight:
             packed, storage.node, storage.is_packed = real.held.settle(), None, True
             if packed:
@@ -131,6 +136,10 @@ class Capture(TorchDispatchMode):
             results = graph(*fakes)
         if self._failure:
             raise self._failure
+        for home, storage in self.written.items():  # last, since stages read the old values there
+            if storage.held is not home:
+                self.schedule.function.call_method("copy_", (home, self.held(storage.base)))
+                storage.held = home
         return tree_map(self.held, results)
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -201,6 +210,7 @@ class Capture(TorchDispatchMode):
         if isinstance(x, torch.Tensor):
             alias = self._aliases[id(x)]
             assert alias.storage.node
+            alias.storage.is_read = True
             return alias.of(alias.storage.node)
         if isinstance(x, torch.SymBool):
             return bool(x)
@@ -291,11 +301,12 @@ class Capture(TorchDispatchMode):
                 return op.decompose(*args, **kwargs)
         if not (alias and is_in_place and pure and alias.storage.node):
             raise Uncapturable
+        old, was_read = alias.storage.node, alias.storage.is_read
         with self:
             value = pure(*args, **kwargs)
         if torch.Tag.inplace_view in op.tags:
             changed = self._aliases[id(value)]
-            if changed.storage is not alias.storage:
+            if changed.storage is not alias.storage or alias.storage.home:
                 raise Uncapturable
             if alias.storage.base is args[0]:
                 alias.storage.base = args[0].detach()
@@ -307,6 +318,14 @@ class Capture(TorchDispatchMode):
         while view is not marker:
             view, node = view.inputs[0], _unviewed(view, node)
         storage.node, storage.stage, storage.held = node, self.schedule.stage, None
+        if storage.home:
+            self.written[storage.home] = storage
+            others = self._tensors(args[1:], kwargs)
+            is_unread = not was_read and all(x.storage is not storage for x in others)
+            if is_unread and node.operation == "scatter" and node.inputs[0] is old:
+                storage.node = replace(node, options=(node.options[0], True))  # as a cache is filled
+                storage.held = storage.home
+                self.schedule.write(storage.node, storage.home)
         return args[0]
 
     def _fall_back(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -316,6 +335,8 @@ class Capture(TorchDispatchMode):
         held = function.call_function(op, *tree_map(self.held, (tuple(args), kwargs)))
         is_view = any(x.alias_info for x in op._schema.returns)
         for alias in self._tensors(args, kwargs) if is_view else ():
+            if alias.storage.home in self.written:
+                raise Uncapturable
             alias.storage.is_writable = False
         is_several = isinstance(result, list | tuple)
         for i, each in enumerate(result if is_several else [result]):
@@ -350,6 +371,7 @@ class Capture(TorchDispatchMode):
         if not isinstance(x, torch.Tensor):
             return x
         _, storage, views = self._aliases[id(self._faked(x))]
+        storage.is_read = True
         if storage.held is None:
             assert storage.node
             strides = tuple(self._known(storage.base.stride()))

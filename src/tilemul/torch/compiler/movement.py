@@ -3,7 +3,7 @@
 from itertools import accumulate
 from typing import Any
 
-from ...core.dtypes import BOOL, UINT8
+from ...core.dtypes import BOOL, INT64, UINT8
 from ...graph import nodes
 from ...graph.nodes import Node, Size, elementwise, permute, reshape, resized, sliced
 from .rules import Like, require, rule, typed, unsqueezed
@@ -105,6 +105,26 @@ def _overwrite(out: Like, x: Node, patch: Node, dim: int, start: Size, _: Size, 
     return nodes.assemble(out.shape, [(x, {}), (nodes.cast(patch, x.dtype), place)])
 
 
+@rule("index_copy.default")
+def _index_copy(_: Like, x: Node, dim: int, indices: Node, values: Node) -> Node:
+    require(len(x.shape) == len(values.shape) > 0 and 0 not in x.shape)
+    return nodes.scatter(x, dim, indices, values)
+
+
+@rule("index_put.default")
+def _index_put(_: Like, x: Node, indices: list[Node | None], values: Node, accumulate: bool) -> Node:
+    *others, index = indices
+    require(index and not (accumulate or any(others) or 0 in x.shape))
+    assert index
+    require(index.dtype == INT64 and len(index.shape) == 1 and len(values.shape) <= len(x.shape))
+    values = nodes.expand(typed(values, x.dtype), resized(x.shape, axis := len(others), *index.shape))
+    return nodes.scatter(x, axis, _from_start(index, x.shape[axis]), values)
+
+
+def _from_start(index: Node, size: Size) -> Node:
+    return elementwise("where", elementwise("less", index, 0), index + size, index)
+
+
 def _look_up(x: Node, indices: dict[int, Node]) -> Node:
     """By NumPy's rule, the indices' axes stand where they index, or first if those lie apart."""
     axes, rank = list(indices), max(len(index.shape) for index in indices.values())
@@ -130,11 +150,7 @@ def _index_select(out: Like, x: Node, dim: int, indices: Node) -> Node:
 def _index(_: Like, x: Node, indices: list[Node | None]) -> Node:
     given = {axis: index for axis, index in enumerate(indices) if index}
     require(given and all(index.dtype not in (BOOL, UINT8) for index in given.values()))
-    from_start = {
-        axis: elementwise("where", elementwise("less", index, 0), index + x.shape[axis], index)
-        for axis, index in given.items()
-    }
-    return _look_up(x, from_start)
+    return _look_up(x, {axis: _from_start(index, x.shape[axis]) for axis, index in given.items()})
 
 
 @rule("gather.default")

@@ -69,7 +69,8 @@ def _attention(
 ) -> Node:
     mask, dropout, causal = settings
     require(dropout == 0 and out.dtype.is_float and len(q.shape) == len(k.shape) == len(v.shape))
-    require(k.shape[-3:-1] == v.shape[-3:-1] and q.shape[-3:-2] == out.shape[-3:-2])
+    # A cache's keys and values may have two symbols for one length. Lowering compares the numbers.
+    require(k.shape[-3:-2] == v.shape[-3:-2] and q.shape[-3:-2] == out.shape[-3:-2])
     require(not (causal and mask))
     if causal and q.shape[-2] != k.shape[-2]:  # PyTorch aligns the first query with the first key
         scores, causal = (q.shape[-2], k.shape[-2]), False

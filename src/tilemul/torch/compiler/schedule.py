@@ -22,6 +22,7 @@ class _Draft:
     symbols: dict[Any, Any]  # that are known by then
     results: list[Result] = field(default_factory=list)
     handed_on: dict[Node, Any] = field(default_factory=dict)
+    writes: list[Node] = field(default_factory=list)  # to inputs, in place
 
 
 class Schedule:
@@ -64,6 +65,11 @@ class Schedule:
         draft.handed_on.setdefault(node, held)
         return held
 
+    def write(self, node: Node, held: Any) -> None:
+        """The open stage scatters into an input, which then has the node's values."""
+        self._drafts[-1].writes.append(node)
+        self._drafts[-1].handed_on[node] = held
+
     def finish(self, outputs: Any) -> Callable[..., Any]:
         self.function.output(outputs)
         for stage in reversed(range(len(self._drafts))):  # each may add to earlier ones' results
@@ -72,7 +78,7 @@ class Schedule:
 
     def _finish(self, stage: int) -> None:
         draft, first = self._drafts[stage], self._firsts[stage]
-        if not draft.results:
+        if not (draft.results or draft.writes):
             self.function.erase_node(draft.call)
             return
         plain: dict[Node, Any] = {}
@@ -88,9 +94,9 @@ class Schedule:
             (packed if is_packed else plain)[new := nodes.given(node.shape, node.dtype)] = held
             return new
 
-        outputs = rewritten([x.node for x in draft.results], rule, is_foreign)
-        results = [x._replace(node=node) for x, node in zip(draft.results, outputs, strict=True)]
-        draft.call.target = Stage(tuple(draft.symbols), [*plain, *packed], results)
+        outputs = rewritten([*(x.node for x in draft.results), *draft.writes], rule, is_foreign)
+        results = [x._replace(node=node) for x, node in zip(draft.results, outputs, strict=False)]
+        draft.call.target = Stage(tuple(draft.symbols), [*plain, *packed], results, outputs[len(results) :])
         draft.call.args = tuple(draft.symbols.values()), [*plain.values()], [*packed.values()]
 
     def _handed_on(self, node: Node) -> Any:

@@ -45,10 +45,10 @@ class Stage:
     __name__ = "stage"
 
     def __init__(
-        self, symbols: tuple[Any, ...], inputs: Sequence[Node], results: Sequence[Result]
+        self, symbols: tuple[Any, ...], inputs: Sequence[Node], results: Sequence[Result], writes: Sequence[Node]
     ) -> None:
         self.symbols, self.results = symbols, results
-        self.executable = Executable(inputs, [x.node for x in results])
+        self.executable = Executable(inputs, [*(x.node for x in results), *writes])
         self.prepared = lru_cache(_MOST_PLANS)(self._prepare)
 
     def __call__(self, numbers: tuple[Any, ...], tensors: list[Any], weights: list[Any]) -> Any:

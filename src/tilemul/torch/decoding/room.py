@@ -1,0 +1,133 @@
+"""The memory that a `DynamicCache` grows in."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ...core.counting import round_up
+from .. import private
+
+_GRAIN = 128  # tokens. Few sizes of room mean few plans.
+
+
+class Buffer:
+    """One layer's keys, or its values, by position from `offset` on."""
+
+    def __init__(self, layer: Any, name: str, end: int, rounds: bool) -> None:
+        self.layer, self.name, self.offset = layer, name, _first_kept(layer)
+        self._rounds, self._length = rounds, end - self.offset
+        self.form = self._wanted()
+        self._renew()
+
+    def _wanted(self) -> tuple[Any, ...]:
+        x = getattr(self.layer, self.name)
+        shape = (*x.shape[:2], self._length, *x.shape[3:])
+        return shape, _held_as(x.dtype, self._rounds), x.device, x.requires_grad
+
+    def _renew(self) -> None:
+        self.view: Any = None  # the latest that the layer was given
+        with private.unobserved():  # zeros, since attention that is not fused weighs every place
+            self.tensor = torch.zeros(self.form[0], dtype=self.form[1], device="cpu")
+        torch._dynamo.mark_static(self.tensor, [1, 3])
+        self._count_views = private.view_counter(self.tensor)
+
+    def _span(self, first: int, stop: int) -> Any:
+        return self.tensor.narrow(2, first - self.offset, stop - first)
+
+    def can_take(self) -> bool:
+        if getattr(self.layer, self.name) is self.view:
+            return True
+        return self._wanted() == self.form and _first_kept(self.layer) >= self.offset
+
+    def show(self, first: int, stop: int) -> None:
+        """Gives the layer a view of those positions, which starts with what it had."""
+        if getattr(self.layer, self.name) is not self.view:
+            self._take(getattr(self.layer, self.name))
+        setattr(self.layer, self.name, view := self._span(first, stop))
+        self.view = view
+        if self._count_views() > 1:  # another's, which must never change: it keeps that memory
+            shared = self.tensor
+            self._renew()
+            self.tensor.copy_(shared)
+            setattr(self.layer, self.name, view := self._span(first, stop))
+            self.view = view
+
+    def _take(self, tensor: Any) -> None:
+        """A tensor that has only been cropped is in its place already."""
+        span, self.view = (first := _first_kept(self.layer), first + tensor.shape[2]), None
+        if not tensor.is_set_to(self._span(*span)):
+            if self._count_views():
+                self._renew()
+            self._span(*span).copy_(tensor)
+
+
+class Room:
+    """Each layer has room up to the position `end`. With `rounds`, float32 is held as bfloat16."""
+
+    def __init__(self, layers: Sequence[Any], stop: int, rounds: bool) -> None:
+        longest = max(layer.keys.shape[2] for layer in layers)
+        self.end = round_up(stop + max(longest // 4, _GRAIN // 2), _GRAIN)
+        self.layers, self.rounds = list(layers), rounds
+        self.buffers = [
+            Buffer(layer, name, self.end, rounds) for layer in layers for name in ("keys", "values")
+        ]
+
+    def fits(self, layers: list[Any], stop: int) -> bool:
+        return layers == self.layers and stop <= self.end and all(map(Buffer.can_take, self.buffers))
+
+    @contextmanager
+    def extended(self, length: int, stop: int) -> Iterator[None]:
+        """For a block that writes those positions. If it fails, the layers are as they were."""
+        sliding = {layer: _first_kept(layer) for layer in self.layers if layer.is_sliding}
+        kept = {
+            layer: first if layer.record_past else max(first, stop - layer.sliding_window + 1)
+            for layer, first in sliding.items()
+        }
+        try:
+            self._show(kept, stop)
+            yield
+        except BaseException:
+            self._show(sliding, length)
+            raise
+
+    def _show(self, firsts: dict[Any, int], stop: int) -> None:
+        for buffer in self.buffers:
+            buffer.show(firsts.get(buffer.layer, 0), stop)
+        for layer in firsts:
+            layer.cumulative_length = stop
+
+
+class Crossed:
+    """The keys and values that an encoder gave, which no step changes."""
+
+    def __init__(self, rounds: bool) -> None:
+        self._rounds, self._seen, self._rounded = rounds, list[Any](), list[Any]()
+
+    def tensors(self, layers: Sequence[Any]) -> list[Any]:
+        """A model reads the cache's own as they are, so these round a copy. Beams would need a new
+        one for each step, and do without."""
+        if self._rounds and not self._seen:
+            with private.unobserved():
+                for layer in layers:  # inference mode would hide a write
+                    layer.keys, layer.values = (
+                        x.clone() if x.is_inference() else x for x in (layer.keys, layer.values)
+                    )
+        found = [x for layer in layers for x in (layer.keys, layer.values)]
+        if self._rounds and not self._seen:
+            self._seen = [(x, x._version) for x in found]
+            self._rounded = [x.to(_held_as(x.dtype, True)).contiguous() for x in found]
+        pairs = zip(found, self._seen, strict=False)
+        if not (self._rounds and all(x is y and x._version == n for x, (y, n) in pairs)):
+            self._rounds, self._seen, self._rounded = False, [], []
+        return self._rounded or found
+
+
+def _first_kept(layer: Any) -> int:
+    """The position of a layer's first value. A sliding window has dropped the ones before."""
+    return int(layer.cumulative_length - layer.values.shape[2]) if layer.is_sliding else 0
+
+
+def _held_as(dtype: Any, rounds: bool) -> Any:
+    return torch.bfloat16 if rounds and dtype == torch.float32 else dtype
