@@ -5,7 +5,7 @@ formula holds no size and no value.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .dtypes import FLOAT32, DType
 from .layout import Layout
@@ -13,6 +13,7 @@ from .layout import Layout
 REDUCTIONS = "sum", "max", "min", "cumsum"
 # What a source is: a tensor, one number, or a tensor whose elements are their own addresses.
 MEMORY, NUMBER, POSITION = "memory", "number", "position"
+PACKED = "packed"  # or weights, whose columns a formula can gather if it does nothing else
 
 
 class Term(NamedTuple):
@@ -29,7 +30,7 @@ Formula = tuple[Term, ...]  # the last is the result
 
 class Source(NamedTuple):
     kind: str
-    layout: Layout  # which broadcasts against the space, but for its indexed axes
+    layout: Any  # which broadcasts against the space, but for its indexed axes; or a `Packing`
     indexed: int = 0  # how many of its last axes a gather indexes
 
 

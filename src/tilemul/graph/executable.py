@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..core.formula import MEMORY
+from ..core.formula import MEMORY, PACKED
 from ..core.layout import Layout
 from . import fusion, passes
-from .lowering import PACKED, Launch, Lowering, Tensor
+from .lowering import Launch, Lowering, Tensor
 from .memory import place
 from .nodes import Node, Size, in_order
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.dtypes import FLOAT64, INT64, DType
-from ..core.formula import MEMORY, NUMBER, POSITION, Source, Sweep, Term
+from ..core.formula import MEMORY, NUMBER, PACKED, POSITION, Source, Sweep, Term
 from ..core.layout import Layout
 from ..dispatch.lowering.attention import attending
 from ..dispatch.lowering.convolution import convolution
@@ -23,11 +23,9 @@ from .memory import Buffer
 from .nodes import VIEWS, Node, Size, resized
 from .views import following, viewed
 
-PACKED = "packed"
-
 
 class Tensor(NamedTuple):
-    kind: str  # as a formula's source has, or PACKED
+    kind: str  # as a formula's source has
     layout: Any  # or a `Packing`
     home: Buffer | int | None = None  # or the caller's slot
     offset: int = 0  # from there, in bytes; a number's own bits
@@ -68,6 +66,8 @@ class Lowering:
             tensor = _number(0, node.dtype)._replace(layout=Layout.contiguous(node.dtype, shape))
         elif operation == "formula":
             tensor = self._formula(node, shape, inputs, target)
+        elif operation == "look_up":
+            tensor = self._look_up(inputs[0], inputs[1], target or self._new(node.dtype, shape))
         elif operation == "assemble":
             tensor = target or self._new(node.dtype, shape, *inputs)
             for piece, places in zip(inputs, self.known(node.options), strict=True):
@@ -140,6 +140,13 @@ class Lowering:
         sources = tuple(Source(x.kind, x.layout, n) for x, n in zip(inputs, indexed, strict=True))
         sweep = Sweep(formula, self.known(space), reduced, result.layout, sources)
         self._launch(sweep, result, *inputs)
+        return result
+
+    def _look_up(self, table: Tensor, indices: Tensor, result: Tensor) -> Tensor:
+        indices, (dtype, shape, *_) = self._stored(indices), result.layout
+        formula = Term("read", indices.layout.dtype, (0,)), Term("gather", dtype, (1, 0))
+        sources = Source(MEMORY, indices.layout), Source(PACKED, table.layout, 1)
+        self._launch(Sweep(formula, shape, (), result.layout, sources), result, indices, table)
         return result
 
     def _contraction(

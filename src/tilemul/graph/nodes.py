@@ -5,6 +5,7 @@ A front end builds nodes with these functions, and has checked shapes and types 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -74,9 +75,9 @@ def in_order(outputs: Iterable[Node], is_end: Callable[[Node], bool] | None = No
     return list(found)
 
 
-def given(shape: Shape, dtype: DType) -> Node:
+def given(shape: Shape, dtype: DType, is_packed: bool = False) -> Node:
     """A tensor, or packed weights, that each call passes."""
-    return Node("input", (), shape, dtype)
+    return Node("input", (), shape, dtype, is_packed)
 
 
 def number(value: Any, dtype: DType) -> Node:
@@ -176,6 +177,13 @@ def gather(table: Node, *indices: Node) -> Node:
     """Indexes the table's last axes. Its others broadcast against the indices."""
     shape = broadcast(table.shape[: -len(indices)], *(x.shape for x in indices))
     return Node("gather", (table, *indices), shape, table.dtype)
+
+
+def look_up(table: Node, indices: Node) -> Node:
+    """Those columns of packed weights (K, N), each along a new last axis."""
+    count, k = math.prod(indices.shape), table.shape[0]
+    rows = Node("look_up", (table, reshape(indices, [count])), (count, k), table.dtype)
+    return reshape(rows, (*indices.shape, k))
 
 
 def product(a: Node, b: Node, precision: str | None = None) -> Node:

@@ -4,9 +4,9 @@ from array import array
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from ..core.formula import Sweep
+from ..core.formula import PACKED, Sweep
 from ..cpu import host, planner
-from ..cpu.quant import handover
+from ..cpu.quant import handover, lookup
 from ..cpu.quant.handover import Quantised
 from ..cpu.rowwise import plan as rowwise
 from ..cpu.runtime import kernels
@@ -28,7 +28,8 @@ class Planned(NamedTuple):
 @lru_cache(4096)
 def planned(isa: Isa, job: Any, threads: int) -> Planned:
     if isinstance(job, Sweep):
-        return Planned(_encoded(isa, rowwise.plan(isa, job, threads)))
+        plan = lookup.plan if job.sources[-1].kind == PACKED else rowwise.plan
+        return Planned(_encoded(isa, plan(isa, job, threads)))
     if job.packing and (found := ladder_for(job, threads, _contraction)):
         return found[0]._replace(rows=found[1:])
     return _contraction(job, threads, False)
@@ -37,6 +38,8 @@ def planned(isa: Isa, job: Any, threads: int) -> Planned:
 @lru_cache(1024)
 def quantising(isa: Isa, threads: int, sweep: Sweep, format: Quantised) -> Program | None:
     """For a sweep that also writes its result in that format, if it makes whole rows in order."""
+    if not sweep.reduced:
+        return None
     (step,), result = rowwise.plan(isa, sweep, threads).steps, sweep.result
     by_rows = sweep.reduced == (len(sweep.space) - 1,) and step.task.sweeps_columns  # type: ignore[attr-defined]
     if not (by_rows and result.shape == sweep.space and result.is_contiguous):

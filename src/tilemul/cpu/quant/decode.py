@@ -74,7 +74,7 @@ def fetch(band: Band, start: Value, panels: int, size: int) -> None:
             (start + (band.b_vector * panel + line)).prefetch()
 
 
-def _each_weight(
+def each_weight(
     isa: Isa,
     qblock: QuantBlock,
     panels: list[Value],
@@ -121,7 +121,7 @@ def _generate_packer(module: Module, isa: Isa, spec: DecodeKernel) -> None:
                 part = weights.shuffle(range(i * lanes, (i + 1) * lanes))
                 (start + index * isa.vector).store(part.to(element_of(spec.dtype)))
 
-        _each_weight(isa, spec.qblock, [source + panel * source_stride], k, keep)
+        each_weight(isa, spec.qblock, [source + panel * source_stride], k, keep)
     function.give(0)
 
 
@@ -147,5 +147,5 @@ def _generate_microkernel(module: Module, isa: Isa, spec: DecodingMicrokernel) -
             fetch(band, ahead + pair * share, spec.vectors, share)
 
         panels = apart(b + first * qblock.size, band.b_vector, spec.vectors)
-        _each_weight(isa, qblock, panels, k, multiply, fetch_for)
+        each_weight(isa, qblock, panels, k, multiply, fetch_for)
         band.keep_vectors(acc, [[x.value for x in row] for row in totals], spec.ragged, continued)

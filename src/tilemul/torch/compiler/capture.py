@@ -33,7 +33,7 @@ _TOLD = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocki
 _QUESTIONS = "prim.", "sym_", "is_", "_has_compatible", "_assert_tensor_metadata"
 # Their decompositions round in other places than they do, which can change an index.
 _ROUNDED_OTHERWISE = "linspace", "logspace", "grid_sampler_2d"
-_TAKE_PACKED = "tilemul.layer", "linear"
+_TAKE_PACKED = {"tilemul.layer": 1, "linear": 1, "embedding": 0}  # as which argument
 
 
 class Uncapturable(Exception):
@@ -120,7 +120,8 @@ class Capture(TorchDispatchMode):
         if type(real) is PackedWeight:
             packed, storage.node, storage.is_packed = real.held.settle(), None, True
             if packed:
-                node = self.schedule.given(nodes.given(packed.shape, TYPES[real.dtype]), held, True)
+                node = nodes.given(packed.shape, TYPES[real.dtype], is_packed=True)
+                self.schedule.given(node, held, True)
                 storage.node = node if real.inputs_first or real.ndim > 2 else nodes.transpose(node)
         return fake
 
@@ -190,7 +191,7 @@ class Capture(TorchDispatchMode):
         return any(x.storage.is_packed for x in self._tensors(trees))
 
     def _can_read(self, name: str, args: Any, kwargs: Any) -> bool:
-        others = (args[0], args[2:]) if name in _TAKE_PACKED else args
+        others = [x for i, x in enumerate(args) if i != _TAKE_PACKED.get(name)]
         is_known = all(x.storage.node for x in self._tensors(args, kwargs))
         return is_known and not self._has_packed(others, kwargs)
 

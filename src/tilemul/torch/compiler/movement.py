@@ -117,6 +117,10 @@ def _look_up(x: Node, indices: dict[int, Node]) -> Node:
 
 @rule("embedding")
 def _embedding(_: Like, table: Node, indices: Node, *__: Any) -> Node:
+    stored = nodes.transpose(table)  # packed weights have a column for each row of the table
+    if stored.operation == "input" and stored.options:
+        return nodes.look_up(stored, indices)
+    require(not (table.operation == "input" and table.options))
     return _look_up(table, {0: indices})
 
 
