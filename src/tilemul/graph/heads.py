@@ -67,7 +67,9 @@ def find_causality(outputs: Sequence[Node]) -> list[Node]:
 
 def _conjuncts(x: Node) -> list[Node]:
     x = unexpanded(x)
-    return [y for each in x.inputs for y in _conjuncts(each)] if x.operation == "logical_and" else [x]
+    return (
+        [y for each in x.inputs for y in _conjuncts(each)] if x.operation == "logical_and" else [x]
+    )
 
 
 def _lag(test: Node, queries: Size, keys: Size) -> Size | None:

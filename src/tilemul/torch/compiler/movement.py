@@ -112,12 +112,16 @@ def _index_copy(_: Like, x: Node, dim: int, indices: Node, values: Node) -> Node
 
 
 @rule("index_put.default")
-def _index_put(_: Like, x: Node, indices: list[Node | None], values: Node, accumulate: bool) -> Node:
+def _index_put(
+    _: Like, x: Node, indices: list[Node | None], values: Node, accumulate: bool
+) -> Node:
     *others, index = indices
     require(index and not (accumulate or any(others) or 0 in x.shape))
     assert index
     require(index.dtype == INT64 and len(index.shape) == 1 and len(values.shape) <= len(x.shape))
-    values = nodes.expand(typed(values, x.dtype), resized(x.shape, axis := len(others), *index.shape))
+    values = nodes.expand(
+        typed(values, x.dtype), resized(x.shape, axis := len(others), *index.shape)
+    )
     return nodes.scatter(x, axis, _from_start(index, x.shape[axis]), values)
 
 
@@ -137,6 +141,10 @@ def _look_up(x: Node, indices: dict[int, Node]) -> Node:
 
 @rule("embedding")
 def _embedding(_: Like, table: Node, indices: Node, *__: Any) -> Node:
+    stored = nodes.transpose(table)  # packed weights have a column for each row of the table
+    if stored.operation == "input" and stored.options:
+        return nodes.look_up(stored, indices)
+    require(not (table.operation == "input" and table.options))
     return _look_up(table, {0: indices})
 
 

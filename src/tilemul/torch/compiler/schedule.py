@@ -96,7 +96,9 @@ class Schedule:
 
         outputs = rewritten([*(x.node for x in draft.results), *draft.writes], rule, is_foreign)
         results = [x._replace(node=node) for x, node in zip(draft.results, outputs, strict=False)]
-        draft.call.target = Stage(tuple(draft.symbols), [*plain, *packed], results, outputs[len(results) :])
+        draft.call.target = Stage(
+            tuple(draft.symbols), [*plain, *packed], results, outputs[len(results) :]
+        )
         draft.call.args = tuple(draft.symbols.values()), [*plain.values()], [*packed.values()]
 
     def _handed_on(self, node: Node) -> Any:

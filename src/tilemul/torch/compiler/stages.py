@@ -45,7 +45,11 @@ class Stage:
     __name__ = "stage"
 
     def __init__(
-        self, symbols: tuple[Any, ...], inputs: Sequence[Node], results: Sequence[Result], writes: Sequence[Node]
+        self,
+        symbols: tuple[Any, ...],
+        inputs: Sequence[Node],
+        results: Sequence[Result],
+        writes: Sequence[Node],
     ) -> None:
         self.symbols, self.results = symbols, results
         self.executable = Executable(inputs, [*(x.node for x in results), *writes])

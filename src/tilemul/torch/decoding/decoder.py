@@ -72,7 +72,11 @@ class Step(NamedTuple):
     def _of(cls, module: Any, arguments: Any, named: dict[str, Any], name: str) -> "Step | None":
         whole = own = named.pop(name)
         if arguments:
-            if arguments[1:] or "input_ids" in named or _first_parameter(type(module)) != "input_ids":
+            if (
+                arguments[1:]
+                or "input_ids" in named
+                or _first_parameter(type(module)) != "input_ids"
+            ):
                 return None
             named["input_ids"] = arguments[0]
         crossed = []
@@ -91,9 +95,13 @@ class Step(NamedTuple):
         count, mask = named[tokens].shape[1], named.get(prefix + "attention_mask")
         if mask is not None and getattr(mask, "shape", ())[1:] != (length + count,):
             return None
-        if not 0 < count <= _MOST_TOKENS or named.get("output_attentions", module.config.output_attentions):
+        if not 0 < count <= _MOST_TOKENS or named.get(
+            "output_attentions", module.config.output_attentions
+        ):
             return None
-        return cls(named, (name, tokens, prefix), whole, own.layers, crossed, length, length + count)
+        return cls(
+            named, (name, tokens, prefix), whole, own.layers, crossed, length, length + count
+        )
 
 
 @cache
@@ -117,21 +125,33 @@ class Decoder:
         try:
             with kept.room.extended(step.length, step.stop):
                 output_type, fields = self._run(step, kept)
-        except (Unsuited, torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit):
+        except (
+            Unsuited,
+            torch._dynamo.exc.TorchDynamoException,
+            torch._dynamo.exc.FailOnRecompileLimitHit,
+        ):
             _log.debug("a model's steps copy their cache", exc_info=True)
         else:
-            return output_type(**{name: step.cache if x is None else x for name, x in fields.items()})
+            return output_type(
+                **{name: step.cache if x is None else x for name, x in fields.items()}
+            )
         output = otherwise()  # which raises again, if the arguments were at fault
         self._refusals[kind] = Snapshot(self._module)
         return output
 
     def _keep(self, step: Step) -> _Kept | None:
         kept = _kept.get(step.cache)
-        if kept and kept.room.fits(step.layers, step.stop) and step.layers[-1].get_seq_length() == step.length:
+        if (
+            kept
+            and kept.room.fits(step.layers, step.stop)
+            and step.layers[-1].get_seq_length() == step.length
+        ):
             return kept
         if not all(_can_grow(layer, step.length) for layer in step.layers):
             return None
-        precisions = {x.tilemul_precision for x in self._module.modules() if isinstance(x, SwappedLayer)}
+        precisions = {
+            x.tilemul_precision for x in self._module.modules() if isinstance(x, SwappedLayer)
+        }
         rounds = bool(precisions) and precisions.isdisjoint((None, "tf32"))
         crossed = kept.crossed if kept else Crossed(rounds)
         _kept[step.cache] = kept = _Kept(Room(step.layers, step.stop, rounds), crossed)
@@ -141,13 +161,20 @@ class Decoder:
         room, named = kept.room, dict(step.named)
         if (mask := named.get(name := step.names[2] + "attention_mask")) is not None:
             named[name] = torch.constant_pad_nd(mask, (0, room.end - step.stop))
-        length, crossed = torch.scalar_tensor(step.length, dtype=torch.int64, device="cpu"), kept.crossed.tensors(step.crossed)
+        length, crossed = (
+            torch.scalar_tensor(step.length, dtype=torch.int64, device="cpu"),
+            kept.crossed.tensors(step.crossed),
+        )
         buffers = [x.tensor for x in room.buffers]
         given = [*filter(torch.is_tensor, named.values()), *crossed]
         others = [x for x in named.values() if not isinstance(x, _SIMPLE)]
         signature = (
             self,
-            *[(name, x if isinstance(x, _SCALARS) else id(x)) for name, x in named.items() if not torch.is_tensor(x)],
+            *[
+                (name, x if isinstance(x, _SCALARS) else id(x))
+                for name, x in named.items()
+                if not torch.is_tensor(x)
+            ],
             *named,
             *[(x.shape, x.stride(), x.dtype) for x in given],
             modes(),
@@ -161,7 +188,15 @@ class Decoder:
         token = _runs.set(runs := [])
         try:
             output_type, fields = self._compiled(
-                self._module, named, step.names, length, buffers, offsets, crossed, crossed_type, room.rounds
+                self._module,
+                named,
+                step.names,
+                length,
+                buffers,
+                offsets,
+                crossed,
+                crossed_type,
+                room.rounds,
             )
         finally:
             _runs.reset(token)
@@ -175,11 +210,21 @@ _SIMPLE = (*_SCALARS, torch.Tensor)
 
 
 def _can_grow(layer: Any, length: int) -> bool:
-    if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or layer.get_seq_length() != length:
+    if (
+        type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer)
+        or layer.get_seq_length() != length
+    ):
         return False
     tensors = layer.keys, layer.values
-    is_plain = all(type(x) is torch.Tensor and x.ndim == 4 and x.is_cpu and not x.requires_grad for x in tensors)
-    return is_plain and layer.keys.shape[2] == layer.values.shape[2] and getattr(layer, "sliding_window", 2) > 1
+    is_plain = all(
+        type(x) is torch.Tensor and x.ndim == 4 and x.is_cpu and not x.requires_grad
+        for x in tensors
+    )
+    return (
+        is_plain
+        and layer.keys.shape[2] == layer.values.shape[2]
+        and getattr(layer, "sliding_window", 2) > 1
+    )
 
 
 def _recording(backend: Callable[..., Any], graph: Any, inputs: list[Any], **options: Any) -> Any:

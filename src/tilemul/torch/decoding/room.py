@@ -75,7 +75,9 @@ class Room:
         ]
 
     def fits(self, layers: list[Any], stop: int) -> bool:
-        return layers == self.layers and stop <= self.end and all(map(Buffer.can_take, self.buffers))
+        return (
+            layers == self.layers and stop <= self.end and all(map(Buffer.can_take, self.buffers))
+        )
 
     @contextmanager
     def extended(self, length: int, stop: int) -> Iterator[None]:
