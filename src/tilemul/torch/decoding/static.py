@@ -60,13 +60,6 @@ def step(
         _Layer(buffers[2 * i], buffers[2 * i + 1], length, offset, rounds)
         for i, offset in enumerate(offsets)
     ]
-    for x in crossed:  # one symbol for all that are as long makes the capture quicker
-        torch._check(x.shape[2] == crossed[0].shape[2])
-    for i, x in enumerate(buffers):
-        first = next(
-            j for j, offset in enumerate(offsets) if (offset is None) == (offsets[i // 2] is None)
-        )
-        torch._check(x.shape[2] == buffers[2 * first].shape[2])
     cache = Cache(layers)
     if crossed:
         others = [DynamicLayer() for _ in crossed[::2]]
