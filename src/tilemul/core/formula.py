@@ -5,7 +5,7 @@ formula holds no size and no value.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .dtypes import FLOAT32, DType
 from .layout import Layout
@@ -13,11 +13,13 @@ from .layout import Layout
 REDUCTIONS = "sum", "max", "min", "cumsum"
 # What a source is: a tensor, one number, or a tensor whose elements are their own addresses.
 MEMORY, NUMBER, POSITION = "memory", "number", "position"
+PACKED = "packed"  # or weights, whose columns a formula can gather if it does nothing else
 
 
 class Term(NamedTuple):
     """`uses` are earlier terms. A "read" names a source, and a "gather" a source and then the terms
-    that index its last axes."""
+    that index its last axes. A "scatter" is the last term: it stores its second use where its
+    first indexes the result's last axis."""
 
     operation: str
     dtype: DType
@@ -29,7 +31,7 @@ Formula = tuple[Term, ...]  # the last is the result
 
 class Source(NamedTuple):
     kind: str
-    layout: Layout  # which broadcasts against the space, but for its indexed axes
+    layout: Any  # which broadcasts against the space, but for its indexed axes; or a `Packing`
     indexed: int = 0  # how many of its last axes a gather indexes
 
 

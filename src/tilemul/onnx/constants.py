@@ -52,6 +52,11 @@ def constant(value: Any, dtype: DType | None = None) -> Node:
     return Node("input", (), value.shape, dtype, value)
 
 
+def is_open(x: Node) -> bool:
+    """Whether it is an input that each call has its own array for."""
+    return x.operation == "input" and x.options is False
+
+
 def is_known(x: Node) -> bool:
     leaf = nodes.unexpanded(x)
     is_held = leaf.operation == "input" and isinstance(leaf.options, np.ndarray)

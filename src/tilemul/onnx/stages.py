@@ -17,7 +17,7 @@ from ..graph import nodes
 from ..graph.executable import Executable
 from ..graph.nodes import VIEWS, Node, Shape, in_order
 from ..graph.plan import Plan
-from .constants import OPAQUE, constant, evaluated, is_known, type_of
+from .constants import OPAQUE, constant, evaluated, is_known, is_open, type_of
 from .fallback import Fallback
 from .model import Model, Operator
 from .products import is_packed
@@ -190,7 +190,7 @@ def _ending(runner: Runner, translation: Translation, stop: Stop) -> tuple[Any, 
         following = _Junction(runner, place, named, arriving)
     order = in_order([x for x, _ in stored])
     executable = Executable([x for x in order if x.operation == "input"], [x for x, _ in stored])
-    kept = [x for x in in_order(named.values()) if x.operation == "input" and x.options is None]
+    kept = [x for x in in_order(named.values()) if is_open(x)]
     return (
         executable,
         [x for _, x in stored],
@@ -215,7 +215,7 @@ def _suspects(translation: Translation, order: list[Node]) -> str:
         x for x in in_order(i for x in gathers for i in x.inputs[1:]) if x.operation == "input"
     }
     named = translation.named.items()
-    names = [name for name, x in named if x in sources and x.options is None]
+    names = [name for name, x in named if x in sources and is_open(x)]
     return " or ".join(map(repr, (names or [name for name, x in named if x in gathers])[:8]))
 
 
@@ -227,7 +227,7 @@ class _Ready:
             return Layout.contiguous(x.dtype, tuple(map(call.value, x.shape)))
 
         def fixed(x: Node) -> Any:
-            if x.dtype == OPAQUE or (x.options is None and not x.inputs):
+            if x.dtype == OPAQUE or is_open(x):
                 return x.options
             if is_packed(x):
                 return x.options._storage
@@ -238,7 +238,7 @@ class _Ready:
 
         self.stage, self.numbers, inputs = stage, tuple(call.numbers), stage.executable.inputs
         self._data, self._leaving = list(map(fixed, inputs)), list(map(fixed, stage.leaving))
-        self._open = [(i, x) for i, x in enumerate(inputs) if x.options is None]
+        self._open = [(i, x) for i, x in enumerate(inputs) if is_open(x)]
         outputs = list(map(layout, stage.results))
         self._results = [(x.shape, x.dtype.to_numpy()) for x in outputs]
         layouts = [x.options._kind if is_packed(x) else layout(x) for x in inputs]

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ...core.dtypes import BOOL, UINT8
+from ...core.dtypes import BOOL, INT64, UINT8
 from ...graph import compose, nodes
 from ...graph.compose import look_up
-from ...graph.nodes import Node, Size, permute, reshape, sliced
+from ...graph.nodes import Node, Size, permute, reshape, resized, sliced
 from .rules import Like, require, rule, typed
 
 
@@ -86,8 +86,32 @@ def _overwrite(out: Like, x: Node, patch: Node, dim: int, start: Size, _: Size, 
     return nodes.assemble(out.shape, [(x, {}), (nodes.cast(patch, x.dtype), place)])
 
 
+@rule("index_copy.default")
+def _index_copy(_: Like, x: Node, dim: int, indices: Node, values: Node) -> Node:
+    require(len(x.shape) == len(values.shape) > 0 and 0 not in x.shape)
+    return nodes.scatter(x, dim, indices, values)
+
+
+@rule("index_put.default")
+def _index_put(
+    _: Like, x: Node, indices: list[Node | None], values: Node, accumulate: bool
+) -> Node:
+    *others, index = indices
+    require(index and not (accumulate or any(others) or 0 in x.shape))
+    assert index
+    require(index.dtype == INT64 and len(index.shape) == 1 and len(values.shape) <= len(x.shape))
+    values = nodes.expand(
+        typed(values, x.dtype), resized(x.shape, axis := len(others), *index.shape)
+    )
+    return nodes.scatter(x, axis, compose.from_start(index, x.shape[axis]), values)
+
+
 @rule("embedding")
 def _embedding(_: Like, table: Node, indices: Node, *__: Any) -> Node:
+    stored = nodes.transpose(table)  # packed weights have a column for each row of the table
+    if stored.operation == "input" and stored.options:
+        return nodes.look_up(stored, indices)
+    require(not (table.operation == "input" and table.options))
     return look_up(table, {0: indices})
 
 
