@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import platformdirs
 
+from . import engines
 from .cases import Array, near
 from .libraries import import_openvino, import_torch
 from .race import Contenders, Prepared
@@ -159,6 +160,22 @@ def tilemul(run: Run, threads: int) -> Prepared:
     return run.in_torch(accelerated(run.model(threads), run.dtype))
 
 
+def from_onnx(run: Run, threads: int) -> Prepared:
+    """As `accelerated`, from the file that the peers read."""
+    import onnx
+
+    graph = onnx.load(path := _exported(run)).graph
+    narrow = {x.name for x in graph.initializer if len(x.dims) == 4 and x.dims[1] <= 64}
+    formats = {"": run.dtype} | {x.name: None for x in graph.node if narrow.intersection(x.input)}
+    options = (
+        {"precision": "tf32"}
+        if run.dtype == "float32"
+        else {"weights": formats, "precision": run.dtype}
+    )
+    session = engines.tilemul_session(path, threads, **options)
+    return run.serving(lambda batch: session.run(None, batch)[0])
+
+
 def eager(run: Run, threads: int) -> Prepared:
     """In float32, whatever the others use."""
     return run.in_torch(run.model(threads))
@@ -196,7 +213,6 @@ def _exported(run: Run) -> Path:
 
 
 def onnxruntime(run: Run, threads: int, fused: bool = False) -> Prepared:
-    import onnxruntime
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
@@ -209,10 +225,7 @@ def onnxruntime(run: Run, threads: int, fused: bool = False) -> Prepared:
         operators, extra = ["MatMul", "Attention"], {"DefaultTensorType": 1}
         quantise = partial(quantize_dynamic, path, per_channel=True, extra_options=extra)
         path = _kept(f"int8-{path.name}", lambda to: quantise(to, operators))
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    session = engines.onnxruntime_session(path, threads)
     return run.serving(lambda batch: session.run(None, batch)[0])
 
 
@@ -244,7 +257,7 @@ def _calibrate(run: Run, source: Path, path: Path) -> None:
 
 
 CONTENDERS: Contenders = {
-    **{"tilemul": tilemul, "torch": eager, "torch-compile": inductor},
+    **{"tilemul": tilemul, "tilemul-onnx": from_onnx, "torch": eager, "torch-compile": inductor},
     **{"onnxruntime": onnxruntime, "onnxruntime-fused": partial(onnxruntime, fused=True)},
     **{"openvino": openvino, "openvino-nncf": partial(openvino, calibrated=True)},
 }

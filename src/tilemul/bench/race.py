@@ -55,7 +55,7 @@ class Result(NamedTuple):
 
     @property
     def fastest_peer(self) -> str | None:
-        peers = [name for name in self.seconds if name != "tilemul"]
+        peers = [name for name in self.seconds if not name.startswith("tilemul")]
         return min(peers, key=self.seconds.__getitem__, default=None)
 
     @property

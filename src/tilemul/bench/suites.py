@@ -64,6 +64,10 @@ def own_shapes(shapes: Sequence[cases.Case]) -> dict[str, Suite]:
     return {name: SUITES[name]._replace(cases=shapes) for name in ("matmul", "weights")}
 
 
+def installed(contenders: Contenders) -> list[str]:
+    return [name for name in contenders if find_spec(_MODULES.get(name, name).partition("-")[0])]
+
+
 def heats(
     suites: dict[str, Suite],
     types: Sequence[str],
@@ -72,20 +76,15 @@ def heats(
     seed: int | None,
 ) -> Iterator[Heat]:
     """No `types` or `classes` means all. Raises ValueError for a name that no suite has."""
-    installed = {
-        name
-        for suite in suites.values()
-        for name in suite.contenders
-        if find_spec(_MODULES.get(name, name).partition("-")[0])
-    }
+    present = {name for suite in suites.values() for name in installed(suite.contenders)}
     for option, chosen, known in (
         ("--types", types, [dtype for suite in suites.values() for dtype in suite.types]),
         ("--classes", classes, [x.group for suite in suites.values() for x in suite.cases]),
-        ("--peers", peers or (), ["none", *sorted(installed - {"tilemul"})]),
+        ("--peers", peers or (), ["none", *sorted(present - {"tilemul"})]),
     ):
         if unknown := [name for name in chosen if name not in known]:
             raise ValueError(f"{option} has {unknown[0]!r}; use {', '.join(dict.fromkeys(known))}")
-    racing = {"tilemul", *(installed if peers is None else peers)}
+    racing = {"tilemul", *(present if peers is None else peers)}
     for name, suite in suites.items():
         contenders = {who: set_up for who, set_up in suite.contenders.items() if who in racing}
         for dtype in (dtype for dtype in suite.types if dtype in types or not types):

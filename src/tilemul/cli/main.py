@@ -100,7 +100,7 @@ def bench(
         list[str] | None,
         Argument(
             metavar="SHAPE",
-            help="Your own products, each MxKxN or BATCHxMxKxN.",
+            help="Your own products, each MxKxN or BATCHxMxKxN; or one model, FILE.onnx.",
             show_default=False,
         ),
     ] = None,
@@ -135,6 +135,15 @@ def bench(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw the roofline to a .png, .svg or .pdf file.")
     ] = None,
+    sizes: Annotated[
+        str | None,
+        Option(
+            help="For a model's free axes, such as batch=8. By default, the first is 1 and others are 128."
+        ),
+    ] = None,
+    feed: Annotated[
+        Path | None, Option(metavar="FILE", help="A model's inputs, as numpy.savez writes them.")
+    ] = None,
     threads: Threads = None,
     json: Json = False,
 ) -> None:
@@ -146,7 +155,7 @@ def bench(
 
     _use(threads)
     lists = _listed(suite), _listed(types), _listed(classes), _listed(peers)
-    chosen = racing.Choice(shapes or [], layer, *lists, draw)
+    chosen = racing.Choice(shapes or [], layer, *lists, draw, _listed(sizes), feed)
     racing.bench(chosen, turns, plot, json)
 
 

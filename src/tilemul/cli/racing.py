@@ -1,6 +1,7 @@
 """`tilemul bench`."""
 
 import errno
+import math
 import os
 import re
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any, NamedTuple
 
 from rich.console import RenderableType
 
-from ..bench import cases, limits
+from ..bench import cases, engines, limits
 from ..bench.race import Result, race
-from ..bench.suites import GPU_SUITES, SUITES, Heat, heats, own_shapes
+from ..bench.suites import GPU_SUITES, SUITES, Heat, heats, installed, own_shapes
 from ..core.extras import require
 from ..cpu import describe
 from ..cpu.runtime import pool
@@ -31,9 +32,15 @@ class Choice(NamedTuple):
     classes: list[str]
     peers: list[str]
     seed: int | None
+    sizes: list[str]
+    feed: Path | None
 
 
 def bench(choice: Choice, turns: int, plot: Path | None, as_json: bool) -> None:
+    if any(word.lower().endswith(".onnx") for word in choice.shapes):
+        return _bench_file(choice, turns, plot, as_json)
+    if choice.sizes or choice.feed:
+        raise ValueError("--sizes and --feed are for an .onnx file")
     names = [*SUITES, "limits"] if choice.suites == ["all"] else choice.suites
     chosen = _heats(choice, names)
     if plot:
@@ -68,6 +75,34 @@ def bench(choice: Choice, turns: int, plot: Path | None, as_json: bool) -> None:
         flat = [result for _, each in results for result in each]
         peers = [x.seconds[x.fastest_peer] if x.fastest_peer else None for x in flat]
         roofline_plot([x.entry for x in flat], plot, peers)
+
+
+def _bench_file(choice: Choice, turns: int, plot: Path | None, as_json: bool) -> None:
+    shapes, *others, peers, seed, sizes, feed = choice
+    if shapes[1:] or any(others) or plot or seed is not None:
+        raise ValueError("an .onnx file is raced alone, with --sizes, --feed, --peers or --turns")
+    if unsound := [x for x in sizes if not re.fullmatch(r".+=0*[1-9]\d{0,8}", x, re.ASCII)]:
+        raise ValueError(f"--sizes has {unsound[0]!r}; write NAME=SIZE, such as batch=8")
+    known = installed(engines.CONTENDERS)
+    if unknown := [name for name in peers if name not in ("none", *known)]:
+        raise ValueError(f"--peers has {unknown[0]!r}; use none, {', '.join(known[1:])}")
+    racing = {x: engines.CONTENDERS[x] for x in known if x in ("tilemul", *(peers or known))}
+    lengths = {name: int(size) for name, _, size in (x.rpartition("=") for x in sizes)}
+    with progress(Path(shapes[0]).name, 1):
+        case = engines.File.of(Path(shapes[0]), lengths, feed)
+        (result,) = race([case], racing, pool.get_num_threads(), turns)
+    if as_json:
+        errors = {name: x if x < math.inf else None for name, x in result.errors.items()}
+        found = {"seconds": result.seconds, "errors": errors, "absent": result.absent}
+        return show_json({"case": str(case), "threads": pool.get_num_threads(), **found})
+    rows: list[list[str]] = [[name, why] for name, why in result.absent.items()]
+    for name, seconds in reversed(result.seconds.items()):
+        error = f"{result.errors[name]:.0e}" if case.expected else "unknown"
+        rows.insert(
+            0, [name, text.duration(seconds), error, f"{seconds / result.seconds['tilemul']:.2f}"]
+        )
+    about = f"{case}, on {pool.get_num_threads()} threads. Errors are against ONNX's reference."
+    show(text.plain(about), text.table("", "engine,>time,>error,>time over tilemul's", rows))
 
 
 def _heats(choice: Choice, names: list[str]) -> list[Heat]:
@@ -133,9 +168,12 @@ def _cases(heat: Heat, results: list[Result]) -> RenderableType:
                 f"{errors[peer]:.0e}",
                 f"{result.ratio:.2f}",
             ]
+            if "tilemul-onnx" in seconds:
+                cells.append(f"{seconds[peer] / seconds['tilemul-onnx']:.2f}")
         return cells
 
     columns = "class,case,>time,>of roofline,>error,fastest peer,>its time,>its error,>ratio"
+    columns += ",>from ONNX" * ("tilemul-onnx" in heat.contenders)
     table = text.table(f"{heat.suite}, {heat.dtype}", columns, map(row, results))
     if wrong := {name for x in results for name, why in x.absent.items() if why == "wrong"}:
         table.caption = text.plain(

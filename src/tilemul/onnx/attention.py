@@ -127,7 +127,7 @@ def _rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Node:
-    batch, heads, length, depth = (x := _by_head(tokens, num_heads)).shape
+    batch, _, length, depth = (x := _by_head(tokens, num_heads)).shape
     turned = rotary_embedding_dim or depth
     check(0 < turned <= depth and same(turned % 2, 0), "rotary_embedding_dim does not fit")
     half = turned // 2

@@ -15,6 +15,7 @@ from ..core.dtypes import BOOL, DTYPES, INT32, INT64, DType
 from ..core.formats import Array
 from ..graph import nodes
 from ..graph.nodes import Node, in_order
+from ..weights.packed import Packed
 from .sizes import Symbolic, same
 
 OPAQUE = DType("opaque", "o", 0)  # strings, sequences and the like, which only fallbacks read
@@ -50,6 +51,14 @@ def constant(value: Any, dtype: DType | None = None) -> Node:
     if value.size == 1:
         return nodes.expand(nodes.number(value.item(), dtype), value.shape)
     return Node("input", (), value.shape, dtype, value)
+
+
+def holding(weights: Packed, dtype: DType) -> Node:
+    return Node("input", (), weights.shape, dtype, weights)
+
+
+def is_packed(x: Node) -> bool:
+    return type(x.options) is Packed
 
 
 def is_open(x: Node) -> bool:

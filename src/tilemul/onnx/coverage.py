@@ -1,26 +1,28 @@
 """`summary`: what became of each of a model's weights."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
 
-import numpy as np
-
+from ..graph.nodes import Node
 from ..report.coverage import Coverage
-from .model import Model
+from .running import Runner
 
 
 class Summary(Coverage):
     """`swapped` has each packed layer's format, and `left` each other node that reads a matrix of
-    the file's. `covered` is the share of the file's values that are packed. `fallbacks` counts the
-    operators that ONNX's reference runs, of those that have been met."""
+    the file's. `covered` is the share of the constants' values that are packed. `fallbacks` counts
+    the operators that ONNX's reference runs, of those that are known so far."""
 
     part, runner = "node", "ONNX's reference"
 
-    def __init__(self, model: Model, formats: dict[str, str], fallbacks: Mapping[str, int]) -> None:
-        self.swapped, self.left, self.fallbacks = dict(formats), {}, dict(fallbacks)
-        plain = {name: x for name, x in model.constants.items() if type(x) is np.ndarray}
-        for op in model.operators:
-            if any(name in plain and plain[name].squeeze().ndim > 1 for name in op.reads):
-                self.left[op.proto.name or op.outputs[0]] = f"{op.kind} reads it as it is"
-        total = sum(math.prod(x.shape) for x in model.constants.values())
-        self.covered = (total - sum(x.size for x in plain.values())) / max(total, 1)
+    def __init__(self, runner: Runner) -> None:
+        constants, self.swapped, self.left = runner.model.constants, {}, {}
+        for op in runner.model.operators:
+            for x in (constants[name] for name in op.reads if name in constants):
+                if type(x) is Node:
+                    self.swapped[op.name] = x.options.format or x.options.dtype
+                elif x.squeeze().ndim > 1:
+                    self.left[op.name] = f"{op.kind} reads it as it is"
+        self.fallbacks = dict(Counter(op.kind for op in list(runner.fallbacks)))
+        sizes = [(math.prod(x.shape), type(x) is Node) for x in constants.values()]
+        self.covered = sum(n for n, packed in sizes if packed) / max(sum(n for n, _ in sizes), 1)

@@ -1,6 +1,6 @@
 """A model as the front end holds it, and what the standard says of each operator."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from onnx import AttributeProto, defs, helper
 
 from ..core.dtypes import DType
 
-N_BITS = "com.microsoft", "MatMulNBits"  # the only operator that the standard does not have
+N_BITS = "com.microsoft.MatMulNBits"  # the only operator that the standard does not have
 
 
 class Formal(NamedTuple):
@@ -81,7 +81,7 @@ class Operator:
         kind = f"{domain}.{node.op_type}" if domain else node.op_type
         schema = schema_of(domain, node.op_type, opsets.get(domain, 0))
         op = cls(node, schema, kind, list(node.input), list(node.output), {})
-        if not schema and (domain, node.op_type) != N_BITS:
+        if not schema and kind != N_BITS:
             raise NotImplementedError(f"{op} is not one of ONNX's standard operators")
         for x in node.attribute:
             if (schema and schema.attributes.get(x.name) != x.type) or x.ref_attr_name:
@@ -119,9 +119,12 @@ class Operator:
     def reads(self) -> list[str]:
         return [*filter(None, self.inputs), *self.captured]
 
+    @property
+    def name(self) -> str:
+        return str(self.proto.name or next(iter(self.outputs), ""))
+
     def __str__(self) -> str:
-        name = self.proto.name or next(iter(self.outputs), "")
-        return f"the operator {self.kind!r} of the node {name!r}"
+        return f"the operator {self.kind!r} of the node {self.name!r}"
 
 
 class NodeArg(NamedTuple):
@@ -141,7 +144,7 @@ class Model:
     operators: list[Operator]  # each after those that it reads
     constants: dict[str, Any]
     opsets: dict[str, int]
-    header: Any  # the file, without its graph
+    header: Any  # the file, without its weights
 
     def prune(self) -> None:
         """Drops what no output needs."""
@@ -152,11 +155,3 @@ class Model:
                 kept.append(op)
         self.operators = kept[::-1]
         self.constants = {name: x for name, x in self.constants.items() if name in needed}
-
-
-def made(
-    kind: str, inputs: Iterable[str], output: str, like: Operator, **attributes: Any
-) -> Operator:
-    """An operator that stands for part of another."""
-    node = helper.make_node(kind, inputs, [output], like.proto.name, **attributes)
-    return Operator.of(node, {"": 21})

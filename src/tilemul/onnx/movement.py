@@ -159,7 +159,7 @@ def _pad(
     """A negative amount cuts."""
     chosen, amounts = axes_in(len(x.shape), axes or range(len(x.shape))), values(pads)
     check(len(amounts) == 2 * len(chosen), "pads needs two numbers for each axis")
-    sides = {}
+    sides: dict[int, tuple[Size, Size]] = {}
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
         first, last = max(-before, 0), max(-after, 0)
         covers(x.shape[axis] >= first + last)

@@ -56,7 +56,7 @@ def _is_positive(x: Node) -> bool:
 @rule("Div")
 def _divide(_: Operator, x: Node, y: Node) -> Node:
     covers(x.dtype.is_float or _is_positive(y))
-    return (operator.truediv if x.dtype.is_float else compose.truncated_quotient)(*alike(x, y))  # type: ignore[no-any-return]
+    return (operator.truediv if x.dtype.is_float else compose.truncated_quotient)(*alike(x, y))
 
 
 @rule("Mod")
@@ -197,9 +197,11 @@ def _swish(_: Operator, x: Node, alpha: float = 1.0) -> Node:
 
 @rule("Range", as_given=True)
 def _range(_: Operator, start: Node, limit: Node, delta: Node, stash_type: int = 1) -> Node:
-    first, end, step = value(start), value(limit), value(delta)
     covers(start.dtype.size >= 4 or not start.dtype.is_float)
-    if start.dtype.is_float:
+    bounds = map(value, (start, limit, delta))
+    first, end, step = (int(x) if type(x) is float and x.is_integer() else x for x in bounds)
+    if float in map(type, (first, end, step)):
+        first, end, step = (x if type(x) is float else int(x) for x in (first, end, step))
         counts = cast(nodes.arange(max(math.ceil((end - first) / step), 0)), FLOAT64)
     else:
         counts = nodes.arange(max(-((first - end) // step), 0))

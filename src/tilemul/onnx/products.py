@@ -8,15 +8,11 @@ from ..core.counting import ceil_div
 from ..graph import compose, nodes
 from ..graph.compose import unsqueezed
 from ..graph.nodes import Node, permute, reshape
-from ..weights.packed import Packed
+from .constants import is_packed
 from .model import Operator
 from .rules import alike, check, covers, fitted, rule, shaped
 from .sizes import same
 from .windows import for_each, shared_out, windows
-
-
-def is_packed(x: Node) -> bool:
-    return type(x.options) is Packed
 
 
 def matrices(a: Node, b: Node) -> tuple[Node, Node, tuple[Any, ...]]:

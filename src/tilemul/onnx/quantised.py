@@ -12,9 +12,9 @@ from ..dispatch.zero_points import column_sums, exact_product
 from ..graph import compose, nodes
 from ..graph.compose import unsqueezed, wide
 from ..graph.nodes import Node, cast, elementwise, reduce, reshape
-from .constants import constant, evaluated, is_known
+from .constants import constant, evaluated, is_known, is_packed
 from .model import Operator
-from .products import convolved, is_packed, matrices, per_filter
+from .products import convolved, matrices, per_filter
 from .rules import axis_in, check, covers, fitted, named_type, rule, scalar, shaped
 from .sizes import same
 
@@ -186,7 +186,7 @@ def _integer_convolution(
 
 @rule("QLinearConv")
 def _requantised_convolution(_: Operator, *inputs: Any, **settings: Any) -> Node:
-    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = (*inputs, None)[:9]
-    y = _byte_convolution(x, w, x_zero, w_zero, bias, settings)
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
+    y = _byte_convolution(x, w, x_zero, w_zero, next(iter(bias), None), settings)
     factor = scalar(x_scale) * _for_filters(y, w_scale) / scalar(scale)
     return _codes(cast(y, FLOAT32) * factor, scalar(zero), zero.dtype)

@@ -54,7 +54,7 @@ def _resize(
     return x
 
 
-def _places(mode: str, size: Size, length: Size, exact: Node) -> Node:
+def _places(mode: str, size: Size, length: Size, exact: Node) -> Any:
     """Where each element of the result lies in the input. `exact` is its length before rounding."""
     counts = cast(nodes.arange(length), FLOAT64)
     if mode in ("align_corners", "pytorch_half_pixel"):

@@ -65,7 +65,7 @@ def values(x: Node | Sequence[Any]) -> list[Any]:
     check(at_hand(np.prod(x.shape, dtype=object)) <= _MOST_VALUES, "an input is far too long")
     if not is_known(x):
         raise Unknown(x)
-    return list(evaluated(x).ravel().tolist())
+    return [x.options] if x.operation == "number" else list(evaluated(x).ravel().tolist())
 
 
 def value(x: Node) -> Any:

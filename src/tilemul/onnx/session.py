@@ -1,7 +1,6 @@
 """`InferenceSession`: ONNX Runtime's interface, and the checks on what a call is fed."""
 
 import copy
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -13,12 +12,13 @@ from .. import system
 from ..core.stores import as_integer
 from ..cpu.runtime import pool
 from ..dispatch.request import check_precision
+from ..interop.tensors import as_numpy
 from .constants import OPAQUE, type_of
 from .fallback import plain
-from .layers import Layers
+from .layers import pack_layers
 from .model import NodeArg
 from .reading import read
-from .stages import Runner
+from .running import Runner
 
 
 @dataclass
@@ -57,7 +57,7 @@ class InferenceSession:
         threads = (sess_options or SessionOptions()).intra_op_num_threads
         self._threads = max(as_integer(threads, "intra_op_num_threads"), 0) or pool.MAX_THREADS
         self._model = model = read(path_or_bytes)
-        self._formats = Layers(model, weights, precision, skip).formats
+        pack_layers(model, weights, precision, skip)
         self._runner = Runner(model)
         self._inputs = {x.name for x in model.inputs}
         self._outputs = {x.name: i for i, x in enumerate(model.outputs)}
@@ -116,18 +116,26 @@ class InferenceSession:
         with system.NO_FORK:
             from .coverage import Summary  # Rich is slow to import
 
-        fallbacks = Counter(op.kind for op in list(self._runner.fallbacks))
-        return Summary(self._model, self._formats, fallbacks)
+        return Summary(self._runner)
+
+
+def _from_list(x: Any, name: str, dtype: Any) -> Any:
+    """Numbers take the input's type, if they are of its kind and fit."""
+    try:
+        found = np.asarray(x)
+        is_like = found.dtype.kind in {"f": "biuf", "i": "biu", "u": "biu"}.get(dtype.kind, "")
+        return np.asarray(x, dtype) if is_like or not found.size else found
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"the input {name!r} cannot be read as {dtype}: {error}") from None
 
 
 def _checked(wanted: NodeArg, x: Any) -> Any:
-    name, kind, shape, dtype = wanted
+    name, _, shape, dtype = wanted
     if dtype is None:
         return plain(x) if isinstance(x, np.ndarray) else x
-    try:
-        x = plain(np.asarray(x) if hasattr(x, "dtype") else np.asarray(x, dtype))
-    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-        raise TypeError(f"the input {name!r} cannot be read as a {kind}: {error}") from None
+    if type(x) is not np.ndarray:
+        x = as_numpy(x, name) if hasattr(x, "dtype") else _from_list(x, name, dtype)
+    x = plain(x)
     if x.dtype != dtype and not (dtype.kind == "O" and x.dtype.kind in "US"):
         raise TypeError(f"the input {name!r} is {x.dtype}, and the model takes {dtype}")
     if shape is not None and (

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import INT64, DType
+from ..core.dtypes import DType
 from ..graph import nodes
 from ..graph.compose import wide
 from ..graph.nodes import Node, Shape
 from . import attention, movement, pointwise, products, quantised, reductions, resizing  # noqa: F401  # they fill RULES
-from .constants import OPAQUE, Unknown, constant, folded, is_known
+from .constants import OPAQUE, Unknown, constant, folded, is_known, is_packed
 from .model import Operator, type_name
 from .rules import MOST_AXES, RULES, Rule, check
 from .sizes import Call, at_hand, same
@@ -40,12 +40,13 @@ class Stop(NamedTuple):
 class Translation:
     def __init__(self, call: Call, named: dict[str, Node], constants: dict[str, Node]) -> None:
         self.call, self.named, self._constants = call, dict(named), constants
+        self.arrivals: list[Node] = []
         self.reads: list[str] = []  # the values that it has looked at
 
     def __getitem__(self, name: str) -> Node:
         return self.named.get(name) or self._constants[name]
 
-    def arrives(self, name: str, form: Form, likely: list[Shape]) -> Node:
+    def arrives(self, name: str, form: Form, likely: list[Shape]) -> None:
         """An axis goes by the size that a `likely` shape has there, if this call agrees."""
         shape = []
         for axis, size in enumerate(map(self.call.brings, form.shape)):
@@ -54,7 +55,7 @@ class Translation:
             same(guess, size)
             shape.append(guess)
         self.named[name] = node = nodes.given(tuple(shape), form.dtype)
-        return node
+        self.arrivals.append(node)
 
     def run(self, operators: list[Operator], place: int, held: Callable[[Node], Any]) -> Stop:
         """`held` gives a node's array, if it is at hand."""
@@ -78,20 +79,23 @@ class Translation:
         return Stop(place)
 
     def _read(self, name: str, array: Any) -> Node:
-        """Its elements become sizes. Any but int64's tie the translation to this call's."""
+        """Whole numbers become sizes. Any others tie the translation to this call's."""
         self.reads.append(name)
-        for size in self[name].shape:
+        dtype = self[name].dtype
+        are_bits, *sizes = map(self.call.brings, numbers_in(array))
+        for size in (*self[name].shape, *(sizes if int(are_bits) else ())):
             int(size)
-        sizes = [self.call.brings(number) for number in numbers_in(array)]
-        if self[name].dtype == INT64:
-            return constant(np.array(sizes, object).reshape(array.shape), INT64)
-        for size in sizes:
-            int(size)
-        return constant(array.copy())
+        if int(are_bits):
+            return constant(array.copy())
+        return constant(np.array(sizes, object).reshape(array.shape), dtype)
 
 
 def numbers_in(array: Any) -> list[int]:
-    return list(array.reshape(-1).view(f"i{array.itemsize}").tolist())
+    """Whether they are only its elements' bits, and then the numbers."""
+    flat = array.reshape(-1)
+    if array.dtype == np.int64 or (not array.ndim and float(array).is_integer()):
+        return [0, *map(int, flat.tolist())]
+    return [1, *flat.view(f"i{array.itemsize}").tolist()]
 
 
 def _translated(op: Operator, arguments: list[Any]) -> tuple[Node, ...]:
@@ -111,7 +115,7 @@ def _translated(op: Operator, arguments: list[Any]) -> tuple[Node, ...]:
             count = math.prod(max(at_hand(size), 1) for size in x.shape)
             check(count <= _MOST_ELEMENTS, "its result is too large for any memory")
         return tuple(map(folded, results)) if all(map(is_known, given)) else results
-    except (ValueError, ArithmeticError, LookupError, RecursionError) as error:
+    except (ValueError, TypeError, ArithmeticError, LookupError, RecursionError) as error:
         shapes = ", ".join(
             f"{name!r} {tuple(map(at_hand, x.shape))}"
             for name, x in zip(op.inputs, inputs, strict=True)
@@ -137,7 +141,7 @@ def _applied(rule: Rule, op: Operator, inputs: list[Node | None]) -> tuple[Node,
 def _widened(x: Node) -> Node:
     if x.operation == "positive":
         return x.inputs[0]
-    return x if products.is_packed(x) else folded(wide(x)) if is_known(x) else wide(x)
+    return x if is_packed(x) else folded(wide(x)) if is_known(x) else wide(x)
 
 
 @lru_cache(4096)
