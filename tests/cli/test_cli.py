@@ -8,6 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from onnx_models import model, normal
 from reference import BFLOAT16, python, random
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -273,3 +274,17 @@ def test_pack_holds_one_tensor_at_a_time(tmp_path):
         print(peak() - before)
     """
     assert int(python(code)) < 130
+
+
+def test_bench_races_the_engines_on_an_onnx_file(run):
+    text = "(float[batch, 64] x) => (float[batch, 8] y) { y = MatMul(x, w) }"
+    Path("m.onnx").write_bytes(model(text, w=normal(64, 8)).SerializeToString())
+    found = run("bench m.onnx --sizes batch=3 --peers onnxruntime --turns 1 --json")
+    assert found["case"] == "m.onnx: x 3x64"
+    assert list(found["seconds"]) == ["tilemul", "onnxruntime"]
+    assert all(0 <= error < 1e-5 for error in found["errors"].values())
+    np.savez("wrong.npz", x=normal(3, 5))
+    assert "'x' has shape (3, 5)" in run("bench m.onnx --feed wrong.npz", 1)
+    assert "'tokens'" in run("bench m.onnx --sizes tokens=3", 1)
+    assert "raced alone" in run("bench m.onnx 8x8x8", 1)
+    assert "absent.onnx" in run("bench absent.onnx", 1)

@@ -11,7 +11,7 @@ import tilemul as tm
 from tilemul.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from tilemul.core.layout import Layout
 from tilemul.cpu.runtime.program import workspace
-from tilemul.graph import fusion, joining, nodes, passes
+from tilemul.graph import compose, fusion, joining, nodes, passes
 from tilemul.graph.executable import Executable
 from tilemul.graph.memory import Buffer, place
 from tilemul.graph.nodes import elementwise, given, in_order, product, reduce
@@ -189,3 +189,38 @@ def test_a_graph_runs_on_numpy_with_sizes_of_its_own():
         plan.run([values, chosen, result], None)
         weights = np.exp(values[chosen[:, 0]])
         np.testing.assert_allclose(result, weights / weights.sum(1, keepdims=True), rtol=1e-5)
+
+
+def test_attention_is_found_as_exporters_spell_it():
+    q, k, v = floats(2, 4, 5, 8), floats(2, 4, 5, 8), floats(2, 4, 5, 8)
+    keys = nodes.reshape(nodes.transpose(nodes.reshape(k, (8, 5, 8))), (2, 4, 8, 5))
+    weights = reduce("softmax", product(q * 0.5, keys * 0.25), [-1])
+    guarded = elementwise("where", elementwise("not_equal", weights, weights), 0, weights)
+    (found,) = passes.find_attention(passes.avoid_copies([product(guarded, v)]))
+    assert (found.inputs, found.options.settings[-1]) == ((q, k, v), 0.125)
+    assert "attention" not in steps(passes.find_attention([product(guarded, v), weights]))
+
+
+@pytest.mark.parametrize(
+    ("root", "half", "dtype", "is_found"),
+    [
+        (2**0.5, 0.5, FLOAT32, True),
+        (1.4142, 0.5, FLOAT32, False),
+        (2**0.5, 0.25, FLOAT32, False),
+        (float(np.float32(2**0.5)), 0.5, FLOAT64, False),
+    ],
+)
+def test_gelu_is_found_in_any_order(root, half, dtype, is_found):
+    step = elementwise("erf", (x := given((3,), dtype)) / root) + 1
+    for spelling in (x * step * half, x * half * step, x * (step * half)):
+        assert (steps(passes.find_gelu([spelling])) == ["gelu"]) == is_found
+    assert "gelu" not in steps(passes.find_gelu([given((3,), dtype) * step * half]))
+
+
+@pytest.mark.parametrize(("axis", "fill", "sides"), [(2, 0, (2, 3)), (2, 1, (1, 1)), (0, 0, (1, 1))])
+def test_a_convolution_takes_over_only_zeros_around_its_pixels(axis, fill, sides):
+    x = compose.padded(floats(1, 2, 6), {axis: (1, 2)}, nodes.number(fill, FLOAT32))
+    shape = x.shape[0], 2, x.shape[2]
+    y = nodes.convolution(x, floats(2, 2, 3), shape, None, (1,), ((1, 1),), (1,), 1)
+    (found,) = passes.avoid_copies([y])
+    assert (found.options.settings[1], found.inputs[0] is x) == ((sides,), sides == (1, 1))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .cases import Array
-from .libraries import import_openvino
+from .libraries import import_openvino, onnxruntime_session
 from .race import Contenders, Prepared
 
 _USUAL_SIZE = 128
@@ -98,15 +98,6 @@ def tilemul_session(path: Path, threads: int, **options: Any) -> Any:
     from ..onnx import InferenceSession, SessionOptions
 
     return InferenceSession(path, SessionOptions(threads), **options)
-
-
-def onnxruntime_session(path: Path, threads: int) -> Any:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
 def _in_session(open_session: Any, case: File, threads: int, **options: Any) -> Prepared:

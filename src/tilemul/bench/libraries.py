@@ -62,7 +62,6 @@ class OnnxGraph:
         """A session with its inputs and results bound beforehand."""
         import onnxruntime
 
-        onnxruntime.disable_telemetry_events()
         helper, dtype = self.onnx.helper, DTYPES[case.result_dtype].to_numpy()
         results = {name: np.empty(case.result_shape, dtype) for name in outputs}
         ends = [
@@ -77,9 +76,7 @@ class OnnxGraph:
         graph = helper.make_graph(self.nodes, "case", *ends, self.constants)
         sets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
         model = helper.make_model(graph, opset_imports=sets, ir_version=9).SerializeToString()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 4
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        session = onnxruntime_session(model, threads)
         binding = session.io_binding()
         for name, x in given.items():
             binding.bind_cpu_input(name, x)
@@ -88,6 +85,16 @@ class OnnxGraph:
         return partial(session.run_with_iobinding, binding), lambda _: {**given, **results}[
             outputs[-1]
         ]
+
+
+def onnxruntime_session(model: Any, threads: int) -> Any:
+    """From a path or bytes."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 def import_openvino() -> tuple[Any, Any]:

@@ -16,7 +16,7 @@ import platformdirs
 
 from . import engines
 from .cases import Array, near
-from .libraries import import_openvino, import_torch
+from .libraries import import_openvino, import_torch, onnxruntime_session
 from .race import Contenders, Prepared
 
 _NAMES = {
@@ -225,7 +225,7 @@ def onnxruntime(run: Run, threads: int, fused: bool = False) -> Prepared:
         operators, extra = ["MatMul", "Attention"], {"DefaultTensorType": 1}
         quantise = partial(quantize_dynamic, path, per_channel=True, extra_options=extra)
         path = _kept(f"int8-{path.name}", lambda to: quantise(to, operators))
-    session = engines.onnxruntime_session(path, threads)
+    session = onnxruntime_session(path, threads)
     return run.serving(lambda batch: session.run(None, batch)[0])
 
 

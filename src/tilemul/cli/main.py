@@ -138,7 +138,8 @@ def bench(
     sizes: Annotated[
         str | None,
         Option(
-            help="For a model's free axes, such as batch=8. By default, the first is 1 and others are 128."
+            help="For a model's free axes, such as batch=8. "
+            "By default, an input's first is 1 and its others are 128."
         ),
     ] = None,
     feed: Annotated[

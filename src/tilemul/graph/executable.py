@@ -12,6 +12,7 @@ from .nodes import Node, Size, in_order
 
 PASSES = (
     passes.fold_constants,
+    passes.avoid_copies,
     passes.find_gelu,
     passes.find_attention,
     heads.read_keys_in_place,

@@ -12,6 +12,8 @@ from ..core.formula import widened
 from . import nodes
 from .nodes import ELEMENTWISE, VIEWS, Node, elementwise, in_order, unexpanded
 
+_MOST_PADDING = 1 << 16
+
 
 def rewritten(
     outputs: Sequence[Node],
@@ -86,6 +88,40 @@ def _is_position(x: Node) -> bool:
     return _is_position(x.inputs[0]) if x.operation in VIEWS else x.operation == "arange"
 
 
+def avoid_copies(outputs: Sequence[Node]) -> list[Node]:
+    """A convolution takes over the zeros that were put around its input, and matrices that were
+    stacked only to be transposed stay where they are."""
+
+    def rule(node: Node) -> Node:
+        if node.operation == "convolution" and node.inputs[0].operation == "assemble":
+            return _padding_itself(node)
+        turned = node.inputs[0] if node.operation == "reshape" else node
+        if turned is node or (turned.operation, turned.options) != ("permute", (0, 2, 1)):
+            return node
+        stack = turned.inputs[0]
+        x = stack.inputs[0] if stack.operation == "reshape" else stack
+        is_same = x.shape[-2:] == stack.shape[1:] and nodes.transpose(x).shape == node.shape
+        return nodes.transpose(x) if is_same else node
+
+    return rewritten(outputs, rule)
+
+
+def _padding_itself(node: Node) -> Node:
+    whole, (stride, padding, *rest) = node.inputs[0], node.options.settings
+    *borders, x = whole.inputs
+    starts = {axis: start if step == 1 else None for axis, start, step in whole.options[-1]}
+    if any(_value(unexpanded(y)) != 0 for y in borders) or x.shape[:2] != whole.shape[:2]:
+        return node
+    sides = []
+    for axis, (before, after) in enumerate(padding, 2):
+        start, added = starts.get(axis, 0), whole.shape[axis] - x.shape[axis]
+        if not (type(start) is type(added) is int and 0 <= start <= added <= _MOST_PADDING):
+            return node
+        sides.append((before + start, after + added - start))
+    options = node.options._replace(settings=(stride, tuple(sides), *rest))
+    return replace(node, inputs=(x, *node.inputs[1:]), options=options)
+
+
 def find_gelu(outputs: Sequence[Node]) -> list[Node]:
     """Finds `x * (1 + erf(x / sqrt(2))) / 2`, in any order. An epilogue can take the result."""
 
@@ -140,7 +176,8 @@ def find_attention(outputs: Sequence[Node]) -> list[Node]:
         if x and x.operation == "where" and _value(x.inputs[1]) == 0:
             test, _, kept = x.inputs
             is_guard = (test.operation, test.inputs) == ("not_equal", (kept, kept))
-            return kept if is_guard and own(test) and counts.get(kept.serial) == 2 else None
+            is_alone = (counts.get(test.serial), counts.get(kept.serial)) == (1, 2)
+            return kept if is_guard and is_alone else None
         return x
 
     def unscaled(x: Node) -> tuple[Node, float]:

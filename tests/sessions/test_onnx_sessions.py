@@ -1,0 +1,265 @@
+"""Sessions: sizes that change, shapes that depend on data, fallbacks, feeds and options."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from onnx_models import agreeing, model, normal, peer, session, steps
+from reference import python
+
+from tilemul.onnx import InferenceSession, SessionOptions, running
+
+
+@pytest.fixture
+def translations(monkeypatch):
+    made, stage = [], running.Stage
+    monkeypatch.setattr(running, "Stage", lambda *x: made.append(1) or stage(*x))
+    return made
+
+
+def layers(**options):
+    text = """(int64[batch, tokens] ids) => (float[batch, tokens, 8] y) {
+        x = Gather(table, ids)
+        ["/first/MatMul"] h = MatMul(x, w)
+        g = Relu(h)
+        turned = Transpose(v)
+        ["/second/MatMul"] y = MatMul(g, turned)
+    }"""
+    proto = model(text, table=normal(10, 64), w=normal(64, 32), v=normal(8, 32))
+    return InferenceSession(proto.SerializeToString(), **options)
+
+
+def test_one_translation_serves_every_size(translations):
+    text = """(float[batch, tokens, 12] x) => (float[batch, 3, n] y) {
+        lead = Shape<end=2>(x)
+        split = Concat<axis=0>(lead, heads)
+        by_head = Reshape(x, split)
+        tokens = Gather(lead, one)
+        places = Range(zero, tokens, one)
+        real = Cast<to=1>(places)
+        turned = Transpose<perm=[0, 2, 3, 1]>(by_head)
+        moved = Add(turned, real)
+        y = Reshape(moved, flat)
+    }"""
+    proto = model(text, heads=[-1, 4], zero=0, one=1, flat=[0, 3, -1])
+    sizes = [(1, 5), (2, 2), (1, 1), (7, 40), (3, 1)]
+    assert not agreeing(proto, [{"x": normal(*x, 12)} for x in sizes]).summary().fallbacks
+    assert len(translations) == 1
+
+
+def test_sizes_that_were_equal_or_one_may_stop_being_so():
+    proto = model("(float[a, b] x, float[c, d] y) => (float[e, f] z) { z = Sub(x, y) }")
+    pairs = [(3, 3), (1, 3), (3, 1), (1, 1), (0, 1), (2, 2)]
+    feeds = [
+        {"x": normal(a, b), "y": normal(c, d, seed=1)}
+        for (a, c), (b, d) in itertools.product(pairs, repeat=2)
+    ]
+    ours = agreeing(proto, feeds)
+    with pytest.raises(ValueError, match=r"'Sub'.*'x' \(2, 3\), 'y' \(3, 3\).*broadcast"):
+        ours.run(None, {"x": normal(2, 3), "y": normal(3, 3)})
+
+
+def test_slices_follow_their_bounds_and_their_tensor():
+    text = """(int64[n] x, int64[1] start, int64[1] end, int64[1] step) => (int64[m] y) {
+        y = Slice(x, start, end, axes, step)
+    }"""
+    ends = [-(2**63), -9, -2, 0, 1, 3, 9, 2**62]
+    feeds = [
+        {"x": np.arange(n), "start": np.array([a]), "end": np.array([b]), "step": np.array([c])}
+        for c, n, a, b in itertools.product([1, -2], [1, 4], ends, ends)
+    ]
+    agreeing(model(text, axes=[0]), feeds)
+
+
+@pytest.mark.parametrize("kind", [7, 1])  # int64 and float32
+def test_a_length_that_is_computed_from_data(kind, translations):
+    text = f"""(float[n] x) => (float[m] y) {{
+        total = ReduceSum<keepdims=0>(x)
+        whole = Ceil(total)
+        length = Cast<to={kind}>(whole)
+        places = Range(zero, length, one)
+        real = Cast<to=1>(places)
+        y = Mul(real, total)
+    }}"""
+    zero, one = np.array([0, 1], "i8" if kind == 7 else "f4")
+    feeds = [{"x": np.float32(x)} for x in ([1.5, 2], [7, 2], [1, 1, 30], [1.5, 2])]
+    assert not agreeing(model(text, zero=zero, one=one), feeds).summary().fallbacks
+    assert len(translations) == 2
+
+
+def test_fallbacks_lie_between_native_stages_and_are_named():
+    text = """(float[n, 4] x) => (float[n, 4] y, float[m] found) {
+        doubled = Add(x, x)
+        is_large = Greater(doubled, one)
+        places = NonZero(is_large)
+        points = Transpose(places)
+        found = GatherND(doubled, points)
+        roots = Sqrt(found)
+        y = ScatterND(x, points, roots)
+    }"""
+    proto = model(text, one=np.float32(1))
+    feeds = [{"x": x} for x in (normal(4, 4), normal(4, 4, seed=1), -abs(normal(2, 4)), normal(9, 4))]
+    summary = agreeing(proto, feeds).summary()
+    assert summary.fallbacks == {"NonZero": 1, "ScatterND": 1}
+    assert "NonZero" in str(summary)
+
+
+@pytest.mark.parametrize("condition", ['""', "yes"])
+def test_a_loop_reads_outer_values_and_stacks_its_rows(condition):
+    text = f"""(float[2, 3] x, int64 turns) => (float[2, 3] last, float[n, 2, 3] rows) {{
+        half = Sigmoid(x)
+        last, rows = Loop(turns, {condition}, x) <
+            body = turn (int64 i, bool going, float[2, 3] sum) => (
+                bool again, float[2, 3] next, float[2, 3] row
+            ) {{
+                again = Identity(going)
+                next = Add(sum, half)
+                row = Neg(next)
+            }}
+        >
+    }}"""
+    feeds = [{"x": normal(2, 3), "turns": np.array(n)} for n in (3, 1, 0)]
+    assert agreeing(model(text, yes=True), feeds).summary().fallbacks == {"Loop": 1}
+
+
+def test_a_functions_body_runs_natively():
+    text = """(float[n] x) => (float[n] y) { y = own.Leak<slope=0.25>(x) }
+    <domain: "own", opset_import: ["": 21]>
+    Leak<slope>(a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }"""
+    assert not agreeing(model(text), [{"x": normal(5)}]).summary().fallbacks
+
+
+def test_outputs_belong_to_the_caller():
+    text = """(float[3] x) => (float[3] same, float[3] fixed, float[3] y, float[3] again) {
+        same = Identity(x)
+        fixed = Identity(c)
+        y = Neg(x)
+        again = Identity(y)
+    }"""
+    ours, x = session(text, c=np.float32([1, 2, 3])), normal(3)
+    results = [x, *ours.run(None, {"x": x}), *ours.run(None, {"x": x})]
+    assert not any(np.shares_memory(a, b) for a, b in itertools.combinations(results, 2))
+    assert all(x.flags.writeable for x in results)
+    assert ours.run(["y", "fixed"], {"x": x})[1].tolist() == [1, 2, 3]
+
+
+def test_any_layout_of_a_feed_gives_the_same_result():
+    ours, ids = layers(), np.arange(12).reshape(3, 4) % 10
+    (expected,) = ours.run(None, {"ids": ids})
+    crooked = np.frombuffer(b"\0" + ids.tobytes(), "i8", offset=1).reshape(3, 4)
+    backwards = ids[::-1].copy()[::-1]
+    for same in (np.asfortranarray(ids), ids.astype(">i8"), crooked, backwards, ids.tolist()):
+        np.testing.assert_array_equal(ours.run(None, {"ids": same})[0], expected)
+    assert ours.run(None, {"ids": ids[:0]})[0].shape == (0, 4, 8)
+
+
+@pytest.mark.parametrize(
+    ("names", "feed", "error", "message"),
+    [
+        (None, {}, ValueError, "lacks the input 'ids'"),
+        (None, {"ids": [[1]], "mask": [1]}, ValueError, "no input 'mask'"),
+        (["z"], {"ids": [[1]]}, ValueError, "no output 'z'"),
+        (None, {"ids": np.ones((1, 1), "i4")}, TypeError, "'ids' is int32.*int64"),
+        (None, {"ids": [[1.5]]}, TypeError, "'ids' is float64"),
+        (None, {"ids": [[1], [1, 2]]}, ValueError, "'ids'"),
+        (None, {"ids": None}, TypeError, "'ids'"),
+        (None, {"ids": np.ma.masked_equal([[1, 2]], 2)}, TypeError, "ids"),
+        (None, {"ids": [1]}, ValueError, r"'ids' has shape \(1,\)"),
+        (None, {"ids": [[10]]}, IndexError, "'ids' is out of range"),
+        (None, {"ids": [[-11]]}, IndexError, "'ids' is out of range"),
+        (None, {"ids": [[-(2**63)]]}, IndexError, "'ids' is out of range"),
+    ],
+)
+def test_a_wrong_feed_is_named_and_the_next_call_works(names, feed, error, message):
+    ours = layers()
+    with pytest.raises(error, match=message):
+        ours.run(names, feed)
+    last, first = ours.run(None, {"ids": [[9, -1]]})[0][0]
+    np.testing.assert_array_equal(first, last)
+
+
+def test_it_describes_itself_as_onnx_runtime_does():
+    proto = model("(float[n, 3, ?] x, seq(int64[2]) s) => (float[n, 3, ?] y) { y = Neg(x) }")
+    proto.metadata_props.add(key="rate", value="22050")
+    ours, theirs = (kind(proto.SerializeToString()) for kind in (InferenceSession, peer))
+    for x, y in zip(ours.get_inputs(), theirs.get_inputs(), strict=True):
+        assert (x.name, x.type, x.shape or []) == (y.name, y.type, y.shape)
+    assert [x.name for x in ours.get_outputs()] == ["y"]
+    assert ours.get_modelmeta().custom_metadata_map == {"rate": "22050"}
+
+
+def test_weights_are_quantised_as_they_load():
+    feed = {"ids": np.arange(10)[None]}
+    (exact,) = layers().run(None, feed)
+    ours = layers(weights="int8", precision="int8", sess_options=SessionOptions(1))
+    assert 1e-4 < np.linalg.norm(ours.run(None, feed)[0] - exact) / np.linalg.norm(exact) < 0.03
+    assert ours.summary().swapped == {"/first/MatMul": "int8", "/second/MatMul": "int8"}
+    assert list(ours.summary().left) == ["x"]
+    assert ours.summary().covered == pytest.approx(2304 / 2944)
+    for options in ({"weights": {"/second": "int4"}}, {"weights": "int4", "skip": ["/first"]}):
+        assert list(layers(**options).summary().swapped.values()) == ["float32", "int4"]
+    with pytest.raises(ValueError, match="skip names '/fir'"):
+        layers(skip=["/fir"])
+    with pytest.raises(ValueError, match="int3"):
+        layers(weights="int3")
+
+
+def test_threads_share_a_session():
+    def total(session, n):
+        return session.run(None, {"ids": np.arange(2 * n).reshape(2, n) % 10})[0].sum()
+
+    shared, alone, sizes = layers(), layers(), [*range(1, 4)] * 8
+    with ThreadPoolExecutor(4) as threads:
+        found = list(threads.map(total, [shared] * len(sizes), sizes))
+    assert found == [total(alone, n) for n in sizes]
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+@pytest.mark.parametrize(
+    ("settings", "filters"),
+    [
+        ("strides=[4], pads=[2, 2]", (4, 3, 8)),
+        ("strides=[3], pads=[4, 0], output_padding=[2], dilations=[2], group=2", (4, 3, 3)),
+        ("strides=[3], group=4", (4, 1, 2)),
+        ("strides=[2, 3], pads=[1, 0, 0, 2], group=2", (4, 2, 3, 4)),
+        ('strides=[2, 2], auto_pad="SAME_LOWER"', (4, 2, 3, 3)),
+    ],
+)
+def test_transposed_convolution(settings, filters, is_constant):
+    axes = ", ".join("?" * len(filters))
+    inputs = f"float[{axes}] x" + ("" if is_constant else f", float[{axes}] w")
+    text = f"({inputs}) => (float[{axes}] y) {{ y = ConvTranspose<{settings}>(x, w, b) }}"
+    groups, w = int(settings.partition("group=")[2] or 1), {"w": normal(*filters)}
+    proto = model(text, b=normal(groups * filters[1]), **(w if is_constant else {}))
+    shapes = [(batch, 4, *[side] * (len(filters) - 2)) for batch, side in ((1, 5), (2, 2))]
+    feeds = [{"x": normal(*shape), **({} if is_constant else w)} for shape in shapes]
+    summary = agreeing(proto, feeds).summary()
+    assert (summary.fallbacks, len(summary.swapped)) == ({}, is_constant)
+
+
+def test_windows_and_resizing_follow_each_size():
+    text = """(float[1, 2, h, w] x) => (float[1, 2, ?, ?] y) {
+        padded = Pad(x, pads)
+        found = Conv<strides=[2, 1], auto_pad="SAME_UPPER">(padded, filters)
+        pooled = AveragePool<kernel_shape=[2, 3], strides=[2, 2], pads=[1, 1, 0, 1], ceil_mode=1>(found)
+        y = Resize<mode="linear">(pooled, "", scales)
+    }"""
+    pads, scales = [0, 0, 1, 0, 0, 0, 2, 1], np.float32([1, 1, 2, 1.5])
+    proto = model(text, pads=pads, filters=normal(2, 2, 3, 3), scales=scales)
+    feeds = [{"x": normal(1, 2, h, w)} for h, w in ((6, 6), (7, 6), (8, 11), (3, 2), (9, 9))]
+    ours = agreeing(proto, feeds)
+    assert not ours.summary().fallbacks
+    assert steps(ours, feeds[0])[0].operation == "conv2d"
+
+
+def test_it_needs_neither_pytorch_nor_onnx_runtime(tmp_path):
+    proto = model("(float[n, 2] x) => (float[n, 2] y) { y = MatMul(x, w) }", w=np.eye(2, dtype="f"))
+    (tmp_path / "m.onnx").write_bytes(proto.SerializeToString())
+    code = f"""
+import sys
+sys.modules.update(torch=None, onnxruntime=None, sympy=None)
+from tilemul.onnx import InferenceSession
+print(InferenceSession({str(tmp_path / "m.onnx")!r}).run(None, {{"x": [[1, 2]]}})[0].tolist())
+"""
+    assert python(code).strip() == "[[1.0, 2.0]]"
