@@ -116,7 +116,7 @@ def _pictures(count: int, rng: np.random.Generator) -> Array:
     return np.ascontiguousarray(np.stack(parts).transpose(0, 3, 1, 2), np.float32)
 
 
-def _kept(name: str, make: Callable[[Path], object]) -> Path:
+def kept(name: str, make: Callable[[Path], object]) -> Path:
     """A file that `make` writes the first time."""
     folder = platformdirs.user_cache_path("tilemul-bench", ensure_exists=True)
     if not (done := folder / f"{name}.done").exists():
@@ -129,7 +129,7 @@ def _expected(run: Run) -> Array:
     def make(path: Path) -> None:
         np.save(path, run._embeddings(run.in_torch(run.model())[0]()))
 
-    return np.asarray(np.load(_kept(f"{'-'.join(map(str, run))}.npy", make)))
+    return np.asarray(np.load(kept(f"{'-'.join(map(str, run))}.npy", make)))
 
 
 RUNS = [
@@ -192,7 +192,7 @@ def _exported(run: Run) -> Path:
         names = {"input_names": list(batch), "dynamic_axes": dict.fromkeys(batch, axes)}
         torch.onnx.export(Encoder(model).eval(), (*batch.values(),), path, **names, dynamo=False)
 
-    return _kept(f"{run.group}.onnx", make)
+    return kept(f"{run.group}.onnx", make)
 
 
 def onnxruntime(run: Run, threads: int, fused: bool = False) -> Prepared:
@@ -204,11 +204,11 @@ def onnxruntime(run: Run, threads: int, fused: bool = False) -> Prepared:
     if fused:
         kind = {"minilm": "bert", "bert": "bert", "vit": "vit"}[run.group]
         optimise = partial(optimize_model, str(path), kind, opt_level=0)
-        path = _kept(f"fused-{path.name}", lambda to: optimise().save_model_to_file(str(to)))
+        path = kept(f"fused-{path.name}", lambda to: optimise().save_model_to_file(str(to)))
     if run.dtype != "float32":
         operators, extra = ["MatMul", "Attention"], {"DefaultTensorType": 1}
         quantise = partial(quantize_dynamic, path, per_channel=True, extra_options=extra)
-        path = _kept(f"int8-{path.name}", lambda to: quantise(to, operators))
+        path = kept(f"int8-{path.name}", lambda to: quantise(to, operators))
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
@@ -222,7 +222,7 @@ def openvino(run: Run, threads: int, calibrated: bool = False) -> Prepared:
     if calibrated:
         if run.dtype == "float32":
             raise NotImplementedError
-        path = _kept(f"int8-{run.group}.xml", partial(_calibrate, run, path))
+        path = kept(f"int8-{run.group}.xml", partial(_calibrate, run, path))
     model, settings = library.Core().read_model(path), {"INFERENCE_NUM_THREADS": str(threads)}
     if run.dtype == "float32":
         settings["INFERENCE_PRECISION_HINT"] = "f32"

@@ -43,7 +43,8 @@ SUITES = {
     "dask": Suite(("float32", "float16", "int8"), science.CHUNKED, science.drawn, science.LAZY),
     "corners": Suite(corners.TYPES, corners.CORNERS, corners.drawn, corners.CONTENDERS, seed=0),
     "models": Suite(("float32", "int8"), models.RUNS, models.drawn, models.CONTENDERS),
-    "decoders": Suite(("float32", "int8"), decoders.PASSES, decoders.drawn, decoders.CONTENDERS),
+    "decoders": Suite(("int8", "int4"), decoders.TEXTS, decoders.drawn, decoders.CONTENDERS),
+    "speech": Suite(("float32", "int8"), decoders.SPEECHES, decoders.drawn_speech, decoders.TRANSCRIBERS),
 }
 GPU_SUITES = {
     "cuda": Suite(("bfloat16",), gpu.PRODUCTS, gpu.drawn, gpu.CONTENDERS),
