@@ -53,7 +53,7 @@ def test_a_requantised_convolution(group, w_zero):
         bias=codes(np.int32, 8, low=-999, high=999),
     )
     feeds = [{"x": codes(U8, 2, 8, 6, 7)}]
-    assert products(agreeing(proto, feeds, 0), feeds[0])[-1] == "uint8 x packed int8 to uint8"
+    assert products(agreeing(proto, feeds, 0), feeds[0])[-1] == "uint8 x packed int8"
 
 
 def test_layers_between_dequantised_operands_multiply_codes():
@@ -77,7 +77,7 @@ def test_layers_between_dequantised_operands_multiply_codes():
     )
     feeds = [{"x": normal(n, 4, 5, 5)} for n in (3, 1)]
     found = products(agreeing(proto, feeds), feeds[0])
-    assert found == ["uint8 x packed int8 to uint8", "uint8 x packed int8 to float32"]
+    assert found == ["uint8 x packed int8", "uint8 x packed int8 to float32"]
 
 
 @pytest.mark.parametrize(

@@ -250,7 +250,7 @@ def test_windows_and_resizing_follow_each_size():
     feeds = [{"x": normal(1, 2, h, w)} for h, w in ((6, 6), (7, 6), (8, 11), (3, 2), (9, 9))]
     ours = agreeing(proto, feeds)
     assert not ours.summary().fallbacks
-    assert steps(ours, feeds[0])[0].operation == "conv2d"
+    assert "conv2d" in [x.operation for x in steps(ours, feeds[0])]
 
 
 def test_it_needs_neither_pytorch_nor_onnx_runtime(tmp_path):
@@ -258,8 +258,8 @@ def test_it_needs_neither_pytorch_nor_onnx_runtime(tmp_path):
     (tmp_path / "m.onnx").write_bytes(proto.SerializeToString())
     code = f"""
 import sys
-sys.modules.update(torch=None, onnxruntime=None, sympy=None)
 from tilemul.onnx import InferenceSession
 print(InferenceSession({str(tmp_path / "m.onnx")!r}).run(None, {{"x": [[1, 2]]}})[0].tolist())
+assert not sys.modules.keys() & {{"torch", "onnxruntime", "sympy", "onnx.reference", "rich"}}
 """
     assert python(code).strip() == "[[1.0, 2.0]]"

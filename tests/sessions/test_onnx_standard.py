@@ -29,7 +29,7 @@ def outcome(case, run):
         return "refused"
     try:
         Runner.assert_similar_outputs(expected, found, case.rtol, case.atol)
-    except AssertionError:
+    except (AssertionError, TypeError):
         return "wrong"
     return "right"
 
