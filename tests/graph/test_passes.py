@@ -68,7 +68,7 @@ def hidden(scores, fill=-math.inf):
 )
 def test_attention_is_found(change, scale):
     (found,) = passes.find_attention([spelled(change)[0]])
-    assert (found.operation, found.options.settings) == ("attention", (False, scale))
+    assert (found.operation, found.options.settings) == ("attention", (False, 0, scale))
 
 
 def test_what_only_looks_like_attention_is_left():

@@ -153,12 +153,16 @@ def batch_norm(x: Node, eps: Any, *vectors: Any) -> Node:
     return cast(y * scale + elementwise("subtract", bias or 0, mean * scale), x.dtype)
 
 
-def pooled(reduction: str, x: Node, fill: Any, counts: Shape, *geometry: Any) -> Node:
-    """Over so many windows along each of the last axes. `geometry` has, for each of those axes,
-    the size, the stride, the padding before and after, and the dilation."""
+def taps(x: Node, fill: Any, counts: Shape, *geometry: Any) -> Node:
+    """So many windows along each of the last axes, with their elements on new last axes. For each
+    of those axes, `geometry` has the size, the stride, the padding's two ends and the dilation."""
     (size, stride, padding, dilation), first = geometry, len(x.shape) - len(counts)
-    shape = (*x.shape[:first], *counts)
     x = padded(x, dict(enumerate(padding, first)), nodes.number(fill, x.dtype))
     for i, windows in enumerate(counts):
         x = nodes.windows(x, first + i, windows, size[i], stride[i], dilation[i])
-    return reshape(reduce(reduction, x, range(-len(counts), 0)), shape)
+    return x
+
+
+def pooled(reduction: str, x: Node, axes: int) -> Node:
+    """Of `taps`."""
+    return reshape(reduce(reduction, x, range(-axes, 0)), x.shape[:-axes])

@@ -11,6 +11,8 @@ from onnx import AttributeProto, defs, helper
 from ..core.dtypes import DType
 
 N_BITS = "com.microsoft.MatMulNBits"  # the only operator that the standard does not have
+# Engines disagree on what any other value of these means.
+_FLAGS = {"keepdims", "noop_with_empty_axes", "ceil_mode", "is_causal", "interleaved"}
 
 
 class Formal(NamedTuple):
@@ -87,6 +89,8 @@ class Operator:
             if (schema and schema.attributes.get(x.name) != x.type) or x.ref_attr_name:
                 raise ValueError(f"{op} cannot have such an attribute as {x.name!r}")
             value = helper.get_attribute_value(x)
+            if x.name in _FLAGS and value not in (0, 1):
+                raise ValueError(f"{op} has a {x.name!r} that is neither 0 nor 1")
             is_text = x.type == AttributeProto.STRING
             op.attributes[x.name] = value.decode(errors="replace") if is_text else value
         if schema:

@@ -186,30 +186,40 @@ def _global_pool(op: Operator, x: Node) -> Node:
     return compute(x, list(range(2, len(x.shape))))
 
 
-def _pooled(reduction: str, x: Node, fill: Any, where: Windows, rounds_up: Any) -> Node:
+def _taps(x: Node, fill: Any, where: Windows, rounds_up: Any) -> Node:
     """The last window may reach past the padding."""
     pairs = zip(where.padding, where.stride, strict=True)
-    padding = tuple(
-        (before, after + (step - 1) * bool(rounds_up)) for (before, after), step in pairs
-    )
-    return compose.pooled(reduction, x, fill, *where._replace(padding=padding))
+    padding = [(before, after + (step - 1) * bool(rounds_up)) for (before, after), step in pairs]
+    return compose.taps(x, fill, *where._replace(padding=tuple(padding)))
+
+
+def _sums(x: Node, where: Windows, rounds_up: Any) -> Node:
+    return compose.pooled("sum", _taps(x, 0, where, rounds_up), len(where.size))
 
 
 @rule("MaxPool")
-def _max_pool(_: Operator, x: Node, storage_order: int = 0, **geometry: Any) -> Node:
-    where = windows(x.shape[2:], **geometry)
-    return _pooled("max", x, x.dtype.worst(True), where, geometry.get("ceil_mode"))
+def _max_pool(_: Operator, x: Node, storage_order: int = 0, **geometry: Any) -> tuple[Node, Node]:
+    """With the place in `x` of each window's first maximum."""
+    where, rounds_up = windows(x.shape[2:], **geometry), geometry.get("ceil_mode")
+    axes, nowhere = len(where.size), INT64.limits[1]
+    taps = _taps(x, x.dtype.worst(True), where, rounds_up)
+    is_less = elementwise("less", taps, reduce("max", taps, range(-axes, 0)))
+    order = (0, 1, *range(2, axes + 2)[:: -1 if storage_order else 1])
+    places = reshape(nodes.arange(math.prod(x.shape)), [x.shape[i] for i in order])
+    places = _taps(nodes.permute(places, order), nowhere, where, rounds_up)
+    first = compose.pooled("min", elementwise("where", is_less, nowhere, places), axes)
+    return compose.pooled("max", taps, axes), first
 
 
 @rule("AveragePool")
 def _average_pool(_: Operator, x: Node, count_include_pad: int = 0, **geometry: Any) -> Node:
     where, rounds_up = windows(x.shape[2:], **geometry), geometry.get("ceil_mode")
-    total, unpadded = _pooled("sum", x, 0, where, rounds_up), ((0, 0),) * len(where.size)
+    total, unpadded = _sums(x, where, rounds_up), ((0, 0),) * len(where.size)
     if not rounds_up and (count_include_pad or where.padding == unpadded):
         return total / math.prod(where.size)
     sides = x.shape[2:]
     if count_include_pad:
         sides = tuple(size + sum(pads) for size, pads in zip(sides, where.padding, strict=True))
         where = where._replace(padding=unpadded)
-    counts = _pooled("sum", nodes.expand(nodes.number(1, FLOAT64), sides), 0, where, rounds_up)
+    counts = _sums(nodes.expand(nodes.number(1, FLOAT64), sides), where, rounds_up)
     return total / cast(counts, x.dtype)

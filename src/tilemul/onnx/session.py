@@ -58,6 +58,7 @@ class InferenceSession:
         self._threads = max(as_integer(threads, "intra_op_num_threads"), 0) or pool.MAX_THREADS
         self._model = model = read(path_or_bytes)
         pack_layers(model, weights, precision, skip)
+        system.release_free_memory()  # that held the file's own weights
         self._runner = Runner(model)
         self._inputs = {x.name for x in model.inputs}
         self._outputs = {x.name: i for i, x in enumerate(model.outputs)}

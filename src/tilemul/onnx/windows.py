@@ -41,6 +41,7 @@ def windows(
     ceil_mode: int = 0,
 ) -> Windows:
     axes, counts, padding = len(sides), [], []
+    check(axes, "the input has no axes of pixels")
     check(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "auto_pad is unknown")
     taps, pads = for_each(axes, kernel_shape, "the kernel", 1), for_each(2 * axes, pads, "pads", 0)
     strides, dilations = (

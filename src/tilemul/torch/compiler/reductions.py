@@ -114,7 +114,8 @@ def _pooled(reduction: str, x: Node, counts: Any, rounds_up: bool, *geometry: An
     )
     sides = [(p, p + (stride[i] - 1) * rounds_up) for i, p in enumerate(padding)]
     fill = -math.inf if reduction == "max" else 0
-    return compose.pooled(reduction, x, fill, counts, size, stride, sides, dilation)
+    taps = compose.taps(x, fill, counts, size, stride, sides, dilation)
+    return compose.pooled(reduction, taps, len(counts))
 
 
 def _max_pool(axes: int, out: Like, x: Node, *settings: Any) -> Node:
