@@ -43,6 +43,11 @@ def compiled_forward(module: Any) -> Any:
     return resolve_name("tilemul.torch.compiling:CompiledForward")(module)
 
 
+def sealing_generate(module: Any) -> Any:
+    """The `generate` of such a module."""
+    return resolve_name("tilemul.torch.compiling:SealingGenerate")(module)
+
+
 def _old_weight(values: Any, inputs_first: bool, dtype: Any, device: str) -> Any:
     like = resolve_name("torch:empty")(0, dtype=dtype, device=device)
     return weight(values, inputs_first, like, None, False, {})

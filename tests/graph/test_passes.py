@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import tilemul as tm
-from tilemul.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from tilemul.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64
 from tilemul.core.layout import Layout
 from tilemul.cpu.runtime.program import workspace
-from tilemul.graph import fusion, joining, nodes, passes
+from tilemul.graph import fusion, heads, joining, nodes, passes
 from tilemul.graph.executable import Executable
 from tilemul.graph.memory import Buffer, place
 from tilemul.graph.nodes import elementwise, given, in_order, product, reduce
@@ -81,6 +81,36 @@ def test_what_only_looks_like_attention_is_left():
         spelled(lambda x: elementwise("divide", 2, x))[:1],
     ):
         assert "attention" not in steps(passes.find_attention(outputs))
+
+
+@pytest.mark.parametrize(
+    ("first_query", "window", "settings"),
+    [(4, 0, (True, 0)), (4, 3, (True, 3)), (3, 0, (False, 0)), (5, 3, (False, 0))],
+)
+def test_a_mask_is_causal_only_if_the_last_query_meets_the_last_key(first_query, window, settings):
+    keys, queries = nodes.arange(9), nodes.reshape(nodes.arange(5) + first_query, (5, 1))
+    mask = elementwise(
+        "logical_and", elementwise("less_equal", keys, queries), padding := given((9,), BOOL)
+    )
+    if window:
+        mask = elementwise("logical_and", elementwise("greater", keys, queries - window), mask)
+    (found,) = heads.find_causality(
+        [nodes.attention(floats(5, 8), floats(9, 8), floats(9, 8), mask, False, 1, None)]
+    )
+    assert found.options.settings[:2] == settings
+    assert found.inputs[3] is (padding if settings[0] else mask)
+
+
+@pytest.mark.parametrize(("spaced", "is_found"), [((2, 1, 9, 8), True), ((1, 3, 9, 8), False)])
+def test_heads_are_shared_only_where_each_is_repeated_in_a_row(spaced, is_found):
+    own = given((math.prod(spaced[:2]), 9, 8), FLOAT16)
+    keys = nodes.reshape(
+        nodes.expand(nodes.reshape(nodes.cast(own, FLOAT32), spaced), (2, 3, 9, 8)), (6, 9, 8)
+    )
+    (found,) = heads.read_keys_in_place(
+        [nodes.attention(floats(6, 1, 8), keys, keys, None, False, 1, None)]
+    )
+    assert found.inputs[1:] == (own if is_found else keys,) * 2
 
 
 def test_an_epilogue_ends_where_a_second_value_leaves():

@@ -234,13 +234,6 @@ def test_a_model_that_is_dropped_is_freed():
     assert packed() is None
 
 
-def test_generate():
-    fast, model = pair(tiny("llama", **TEXT), compile=True)
-    ids, options = torch.tensor([[5, 9, 7]]), {"max_new_tokens": 6, "do_sample": False}
-    assert fast.generate(ids, **options).tolist() == model.generate(ids, **options).tolist()
-    assert summary(fast).fallbacks == {}
-
-
 def test_a_cross_encoder_in_a_pipeline():
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdef"]
     tokenizer = transformers.BertTokenizer(vocab={x: i for i, x in enumerate(tokens)})

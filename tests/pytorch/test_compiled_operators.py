@@ -212,10 +212,49 @@ def test_writes_in_place():
     same(function, torch.randn(3, 4))
 
 
-def test_a_write_to_an_input_is_kept():
-    x, (fast, report) = torch.zeros(3), compiled(lambda x: x.add_(1) * 2)
-    assert [fast(x)[0], fast(x)[0], x[0]] == [2, 4, 2]
-    assert "add_" in report
+def _fill(x, y, i):
+    return x.index_copy_(0, i, y).sum(0)
+
+
+WRITES = {
+    "add": lambda x, y, i: x.add_(1) * 2,
+    "swap": lambda x, y, i: (t := x[:2].clone(), x[:2].copy_(y), y.copy_(t))[1],
+    "fill": _fill,
+    "fill across": lambda x, y, i: x.index_copy_(1, i, y.T) * 1,
+    "read, then fill": lambda x, y, i: (x * 2, _fill(x, y, i)),
+    "fill twice": lambda x, y, i: (_fill(x, y, i), _fill(x, y * 3, i - 1)),
+    "fill from itself": lambda x, y, i: _fill(x, x[:2] + y, i),
+    "fill for a fallback": lambda x, y, i: (x.index_copy_(0, i, y).cumprod(0), x + 1),
+    "put": lambda x, y, i: (x.index_put_((i - 4,), y[0]), x.index_put((i[:1],), y[0, 0])),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_to_an_input_is_kept(name):
+    inputs, (fast, report) = (
+        (torch.randn(4, 4), torch.randn(2, 4), torch.tensor([3, 1])),
+        compiled(WRITES[name]),
+    )
+    twins = [x.clone() for x in inputs]
+    for _ in range(2):
+        assert_close((fast(*inputs), inputs), (WRITES[name](*twins), twins), **NEAR)
+    assert set(report) <= {"cumprod"}
+    assert inputs[0]._version
+
+
+def test_a_write_shows_in_an_input_that_shares_its_memory():
+    fast, _ = compiled(lambda x, y: (x.add_(1), y * 1)[1])
+    assert fast(torch.zeros(3), torch.zeros(3)).tolist() == [0, 0, 0]
+    x = torch.zeros(3)
+    assert fast(x, x.view(3)).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("index", [-1, 4])
+def test_nothing_is_filled_out_of_range(index):
+    whole, (fast, _) = torch.zeros(6, 4), compiled(_fill)
+    with pytest.raises(IndexError):
+        fast(whole[1:5], torch.ones(1, 4), torch.tensor([index]))
+    assert not whole.any()
 
 
 @pytest.mark.parametrize("norm", [partial(F.batch_norm, training=True), F.instance_norm])
@@ -235,7 +274,7 @@ def test_operators_without_a_kernel_run_between_programs():
         return (
             y.topk(2).values + y[:, :1],
             z[0] + y[0],
-            y.index_put((i,), y[0] + 1)[: x.shape[0] - 1],
+            y.index_put((i,), y[0] + 1, True)[: x.shape[0] - 1],
         )
 
     names = "fft_rfft", "abs", "topk", "index_put"

@@ -1,7 +1,7 @@
 """Greedy generation, end to end: language models against llama.cpp and CTranslate2, and Whisper.
 
-A prompt repeats one passage, which a model that works goes on with. The error is the share of tokens
-that do not, so it says nothing of the larger model, whose weights are random.
+A prompt repeats one passage, which a model that works goes on with. The error is the share of
+tokens that do not, so it says nothing of the larger model, whose weights are random.
 """
 
 import random
@@ -80,7 +80,10 @@ def _accelerated(group: str, kind: str, dtype: str, threads: int) -> Any:
 def tilemul(case: Text, threads: int) -> Prepared:
     from transformers import DynamicCache
 
-    model, torch = _accelerated(case.group, "AutoModelForCausalLM", case.dtype, threads), import_torch()
+    model, torch = (
+        _accelerated(case.group, "AutoModelForCausalLM", case.dtype, threads),
+        import_torch(),
+    )
     prompt = torch.from_numpy(case.tokens(0, case.prompt))
     settings = {"max_new_tokens": case.copies, "eos_token_id": None, "do_sample": False}
     generate = partial(model.generate, prompt, attention_mask=torch.ones_like(prompt), **settings)
@@ -196,7 +199,7 @@ class Speech(NamedTuple):
 
 
 SPEECHES = [Speech("whisper", 60)]
-_ENDS = list(range(50257, 51865))  # the end of the text, and all other tokens that are not words
+_END = 50257  # of the text
 
 
 def drawn_speech(case: Speech, rng: random.Random) -> Speech:
@@ -205,7 +208,7 @@ def drawn_speech(case: Speech, rng: random.Random) -> Speech:
 
 def transcribe(case: Speech, threads: int) -> Prepared:
     model = _accelerated(case.group, "AutoModelForSpeechSeq2Seq", case.dtype, threads)
-    settings = {"max_new_tokens": case.tokens, "language": "en", "suppress_tokens": _ENDS}
+    settings = {"max_new_tokens": case.tokens, "language": "en", "min_new_tokens": case.tokens}
     return partial(model.generate, import_torch().from_numpy(case.sound()), **settings), np.asarray
 
 
@@ -214,7 +217,7 @@ def transcribe_in_ctranslate2(case: Speech, threads: int) -> Prepared:
 
     model = models.Whisper(_converted(case.group), compute_type=case.dtype, intra_threads=threads)
     # It writes at most half of `max_length`.
-    settings = {"max_length": 2 * case.tokens, "beam_size": 1, "suppress_tokens": _ENDS}
+    settings = {"max_length": 2 * case.tokens, "beam_size": 1, "suppress_tokens": [-1, _END]}
     sound = StorageView.from_array(case.sound())
     return partial(model.generate, sound, [_TRANSCRIBE], **settings), lambda results: np.array(
         results[0].sequences_ids

@@ -44,7 +44,9 @@ SUITES = {
     "corners": Suite(corners.TYPES, corners.CORNERS, corners.drawn, corners.CONTENDERS, seed=0),
     "models": Suite(("float32", "int8"), models.RUNS, models.drawn, models.CONTENDERS),
     "decoders": Suite(("int8", "int4"), decoders.TEXTS, decoders.drawn, decoders.CONTENDERS),
-    "speech": Suite(("float32", "int8"), decoders.SPEECHES, decoders.drawn_speech, decoders.TRANSCRIBERS),
+    "speech": Suite(
+        ("float32", "int8"), decoders.SPEECHES, decoders.drawn_speech, decoders.TRANSCRIBERS
+    ),
 }
 GPU_SUITES = {
     "cuda": Suite(("bfloat16",), gpu.PRODUCTS, gpu.drawn, gpu.CONTENDERS),

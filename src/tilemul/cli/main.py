@@ -108,7 +108,8 @@ def bench(
         str | None,
         Option(
             help="Any of matmul, weights, conv, winograd, search, index, attention, einsum, "
-            "chains, complex, gram, dask, corners, models, decoders, speech and limits; all of those, "
+            "chains, complex, gram, dask, corners, models, decoders, speech and limits; all of "
+            "those, "
             "which takes two hours; or cuda and cuda8. By default, a few products."
         ),
     ] = None,

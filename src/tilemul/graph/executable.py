@@ -38,8 +38,8 @@ class Executable:
     def lowered(
         self, value_of: Callable[[Size], Any], inputs: Sequence[Any], outputs: Sequence[Layout]
     ) -> Lowered:
-        """Each input has a `Layout`, or the `Packing` of its weights. Scatters in place are the last
-        outputs, and have no layout of their own."""
+        """Each input has a `Layout`, or the `Packing` of its weights. Scatters in place are the
+        last outputs, and have no layout of their own."""
         places = [
             Tensor(MEMORY if type(x) is Layout else PACKED, x, i)
             for i, x in enumerate((*inputs, *outputs))

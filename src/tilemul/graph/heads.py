@@ -48,8 +48,10 @@ def find_causality(outputs: Sequence[Node]) -> list[Node]:
             return node
         (q, k, v, mask), (causal, window, scale) = node.inputs, node.options.settings
         rest, behind = [], dict[str, Size]()
+        # The mask's own symbols for its sizes are the ones that its positions have.
+        queries, keys = nodes.broadcast(mask.shape, (q.shape[-2], k.shape[-2]))[-2:]
         for test in _conjuncts(mask):
-            lag = _lag(test, q.shape[-2], k.shape[-2])
+            lag = _lag(test, queries, keys)
             is_causal = test.operation == "less_equal" and lag == 0
             is_window = test.operation == "greater" and str(lag).isdecimal() and lag != 0
             if (is_causal or is_window) and test.operation not in behind:

@@ -67,7 +67,7 @@ class Lowering:
         elif operation == "formula":
             tensor = self._formula(node, shape, inputs, target)
         elif operation == "scatter":
-            tensor = self._scatter(*node.options, inputs, target)
+            tensor = self._scatter(node, inputs, target)
         elif operation == "look_up":
             tensor = self._look_up(inputs[0], inputs[1], target or self._new(node.dtype, shape))
         elif operation == "assemble":
@@ -126,10 +126,8 @@ class Lowering:
             formula, source = (Term("read", x.layout.dtype, (0,)),), Source(x.kind, x.layout)
             self._launch(Sweep(formula, shape, (), target.layout, (source,)), target, x)
 
-    def _scatter(
-        self, axis: int, in_place: bool, inputs: list[Tensor], target: Tensor | None
-    ) -> Tensor:
-        whole, indices, values = inputs
+    def _scatter(self, node: Node, inputs: list[Tensor], target: Tensor | None) -> Tensor:
+        (whole, indices, values), (axis, in_place) = inputs, node.options
         if not in_place:
             self.copy(
                 whole, whole := target or self._new(whole.layout.dtype, whole.layout.shape, whole)

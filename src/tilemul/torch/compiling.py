@@ -1,9 +1,12 @@
 """`accelerate(compile=True)`: a `forward` that runs through Dynamo and tilemul's back end."""
 
+import gc
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import cache, partial
+from itertools import count
 from types import FunctionType
 from typing import Any
 
@@ -12,7 +15,9 @@ from torch import nn
 from torch.torch_version import TorchVersion
 
 from .. import pickles
+from ..system import NO_FORK
 from . import private
+from .decoding import stock
 from .layers import kind_of
 from .reports import reports
 
@@ -30,33 +35,70 @@ def _settings() -> dict[str, Any]:
 
 
 @cache
-def _decoding() -> Any:
-    """It rests on how the caches of Transformers work inside, which differs before 5.27."""
-    from transformers import __version__
+def _decoder_class() -> Any:
+    """It rests on how Transformers' caches work inside, which is otherwise before 5.27."""
+    if TorchVersion(sys.modules["transformers"].__version__) < "5.27":
+        return None
+    with NO_FORK:
+        from .decoding.decoder import Decoder
+    return Decoder
 
-    if TorchVersion(__version__) >= "5.27":
-        from .decoding import decoder
 
-        return decoder
+class _StandIn:
+    """Stands for a method, in a module's own attributes."""
 
-
-class CompiledForward:
-    """Stands in a module's own attributes, and so serves `module(x)` and `module.forward(x)`."""
+    method: str
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.fallbacks = module, Counter[str]()
-        self._compiled: Any = None
-        self._decoder: Any = None
+        self.module = module
 
     @property
     def __wrapped__(self) -> Any:
         """For code that reads the signature, as `generate` does."""
-        return type(self.module).forward.__get__(self.module)
+        return getattr(type(self.module), self.method).__get__(self.module)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__code__"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
+
+    @classmethod
+    def install(cls, module: nn.Module) -> None:
+        found = vars(module).get(cls.method)
+        # A shallow copy starts with its original's.
+        if found is None or (type(found) is cls and found.module is not module):
+            vars(module)[cls.method] = cls(module)
+
+
+class SealingGenerate(_StandIn):
+    """Transformers' own `generate`. It tells the steps if nothing can change between them."""
+
+    method = "generate"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.sealing_generate, (self.module,)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        is_sealed = "custom_generate" not in named and stock.calls_nothing_else(
+            self.module, [*arguments, *named.values()]
+        )
+        token = stock.sealed.set(object() if is_sealed else None)
+        try:
+            return self.__wrapped__(*arguments, **named)
+        finally:
+            stock.sealed.reset(token)
+
+
+class CompiledForward(_StandIn):
+    """Serves `module(x)` and `module.forward(x)`."""
+
+    method = "forward"
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.fallbacks = Counter[str]()
+        self._compiled: Any = None
+        self._decoder: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickles.compiled_forward, (self.module,)
@@ -69,11 +111,10 @@ class CompiledForward:
         if not _is_inference(module, inputs):
             return _forward(module, *arguments, **named)
         run = partial(self._run, inputs, arguments, named)
-        if getattr(module, "_can_compile_fullgraph", False) and (decoder := _decoding()):
-            if step := decoder.Step.of(module, arguments, named):
-                self._decoder = self._decoder or decoder.Decoder(module, self._compile)
-                return self._decoder(step, run)
-        return run()
+        if not (_takes_static_caches(module) and (decoder := _decoder_class())):
+            return run()
+        self._decoder = self._decoder or decoder(module, self._compile)
+        return self._decoder(arguments, named, run)
 
     def _run(self, inputs: list[Any], arguments: Any, named: Any) -> Any:
         # A picture's sides seldom change, and are slow to capture as symbols until they do.
@@ -95,8 +136,15 @@ class CompiledForward:
             **{"dynamic": True, **options},
         )
 
+        calls = count()
+
         def call(*arguments: Any, **named: Any) -> Any:
-            with torch._dynamo.config.patch(_settings()):
+            # A capture makes millions of objects that last, and would spend a seventh of its time
+            # in looking among them for garbage.
+            with torch._dynamo.config.patch(_settings()), ExitStack() as stack:
+                if not next(calls) and gc.isenabled():
+                    stack.callback(gc.enable)
+                    gc.disable()
                 return compiled(*arguments, **named)
 
         return call
@@ -136,6 +184,10 @@ def _is_inference(module: nn.Module, inputs: list[Any]) -> bool:
     return all(x.is_cpu for x in inputs)
 
 
+def _takes_static_caches(module: nn.Module) -> bool:
+    return bool(getattr(type(module), "_can_compile_fullgraph", False))
+
+
 def entries(module: nn.Module) -> Iterator[nn.Module]:
     """The modules that other code calls: the model, and each model of Transformers within it."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
@@ -148,10 +200,9 @@ def entries(module: nn.Module) -> Iterator[nn.Module]:
 
 def compile_in_place(model: nn.Module) -> None:
     for module in entries(model):
-        found = vars(module).get("forward")
-        # A shallow copy starts with its original's.
-        if found is None or (type(found) is CompiledForward and found.module is not module):
-            vars(module)["forward"] = CompiledForward(module)
+        CompiledForward.install(module)
+        if _takes_static_caches(module) and hasattr(type(module), "generate"):
+            SealingGenerate.install(module)
 
 
 def fallbacks_of(model: nn.Module) -> Counter[str]:

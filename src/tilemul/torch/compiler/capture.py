@@ -231,6 +231,7 @@ class Capture(TorchDispatchMode):
             return NotImplemented
         out = Like(self._shape(fakes[0]), TYPES[fakes[0].dtype], self._precision)
         placed, named = _in_full(op, args, kwargs)
+        placed = [_decided(x) if name == "add" else x for x in placed]
         placed, named = self._known(placed), {key: self._known(x) for key, x in named.items()}
         try:
             _signature(rule).bind(out, *placed, **named)
@@ -383,6 +384,18 @@ class Capture(TorchDispatchMode):
         for view in views:
             held = view.replay(held)
         return held
+
+
+def _decided(x: Any) -> Any:
+    """A maximum as the side that is greater now, which Dynamo then guards. Passes cannot otherwise
+    compare the positions in a sliding window."""
+    if not isinstance(x, torch.SymInt) or (most := x.node.expr).func.__name__ != "Max":
+        return x
+    first, second, *others = most.args
+    if others:
+        return x
+    side = second if x.node.shape_env.evaluate_expr(second > first) else first
+    return x.node.shape_env.create_symintnode(side, hint=x.node.hint)
 
 
 def _unviewed(view: Node, values: Node) -> Node:

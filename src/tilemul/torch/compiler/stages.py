@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -22,6 +23,9 @@ TYPES: dict[Any, DType] = {
     getattr(torch, name): DTYPES[name]
     for name in "float64 float32 bfloat16 float16 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
 }
+_address = torch.Tensor.data_ptr
+# A caller sets this, to a dictionary of its own, while no weight and no tensor's form can change.
+unchanged: ContextVar[dict[Any, Any] | None] = ContextVar("unchanged", default=None)
 
 
 class Outdated(Exception):
@@ -56,18 +60,27 @@ class Stage:
         self.prepared = lru_cache(_MOST_PLANS)(self._prepare)
 
     def __call__(self, numbers: tuple[Any, ...], tensors: list[Any], weights: list[Any]) -> Any:
+        memo = unchanged.get()
+        if memo is None or not (bound := memo.get((self, numbers))):
+            bound = self._bind(numbers, tensors, weights)
+            if memo is not None:
+                memo[self, numbers] = bound
+        plan, makers, packed, storages = bound
+        results = [make() for make in makers]
+        data = [*map(_address, tensors), *storages, *map(_address, results)]
+        plan.run(data, lambda slot: packed[slot - len(tensors)])
+        return results
+
+    def _bind(self, numbers: tuple[Any, ...], tensors: list[Any], weights: list[Any]) -> Any:
         try:
             packed = [x.held.settle() for x in weights]
-            kinds, data = _Kinds([x._kind for x in packed]), [x._storage for x in packed]
+            kinds, storages = _Kinds([x._kind for x in packed]), [x._storage for x in packed]
         except AttributeError:
             raise Outdated from None
         forms = tuple([(x.shape, x.stride(), x.dtype, x.is_cpu) for x in tensors])
         threads = min(pool.get_num_threads(), torch.get_num_threads())
-        plan, makers = self.prepared(numbers, forms, kinds, threads, host.isa().name, os.getpid())
-        results = [make() for make in makers]
-        data = [*[x.data_ptr() for x in tensors], *data, *[x.data_ptr() for x in results]]
-        plan.run(data, lambda slot: packed[slot - len(tensors)])
-        return results
+        prepared = self.prepared(numbers, forms, kinds, threads, host.isa().name, os.getpid())
+        return *prepared, packed, storages
 
     def _prepare(
         self, numbers: tuple[Any, ...], forms: Any, kinds: "_Kinds", threads: int, *_: Any

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+from ..compiler.stages import unchanged
+from .stock import HOOKS, global_hooks, sealed
 
 
 class Snapshot:
@@ -24,9 +25,9 @@ class Snapshot:
             x
             for owner in owners
             for name, x in vars(owner).items()
-            if isinstance(x, dict | list) and (x or name in _HOOKS)
+            if isinstance(x, dict | list) and (x or name in HOOKS)
         ]
-        hooks = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+        hooks = global_hooks()
         classes = gc.get_referents(*map(vars, kinds))
         self._watched = (*owners, *map(vars, owners), *tables, *hooks, *classes, *spaces, *others)
         self._found = gc.get_referents(*self._watched)
@@ -47,23 +48,38 @@ class Run(NamedTuple):
 
 
 class Replay:
-    """Gives the same fields from other tensors of the same forms."""
+    """Gives a step's output again, from other tensors of the same forms."""
 
-    def __init__(self, run: Run, tensors: list[Any], fields: dict[str, Any]) -> None:
+    def __init__(
+        self, run: Run, tensors: list[Any], kind: type, fields: dict[str, Any], snapshot: Snapshot
+    ) -> None:
         inputs, results = ({id(x): i for i, x in enumerate(xs)} for xs in (tensors, run.results))
-        self._function = run.function
+        self._function, self._kind, self._snapshot = run.function, kind, snapshot
         self._arguments = [None if id(x) in inputs else x for x in run.arguments]
         self._places = [(i, inputs[id(x)]) for i, x in enumerate(run.arguments) if id(x) in inputs]
         self._fields = {name: None if id(x) in results else x for name, x in fields.items()}
         self._sources = [(name, results[id(x)]) for name, x in fields.items() if id(x) in results]
+        self._seal: object = None  # under which it was last found to hold
+        self._memo: dict[Any, Any] = {}  # of its stages, since then
         # Dynamo takes a tensor that is given twice as one, and builds tuples outside the graph.
         self.is_sound = len(inputs) == len(tensors) and not any(
             id(x) in inputs or not (x is None or torch.is_tensor(x)) for x in self._fields.values()
         )
 
-    def __call__(self, tensors: list[Any]) -> dict[str, Any]:
+    def holds(self) -> bool:
+        if (seal := sealed.get()) and seal is self._seal:
+            return True
+        holds, self._memo = self._snapshot.holds(), {}
+        self._seal = seal if holds else None
+        return holds
+
+    def __call__(self, tensors: list[Any]) -> tuple[type, dict[str, Any]]:
         arguments = self._arguments.copy()
         for place, i in self._places:
             arguments[place] = tensors[i]
-        results = self._function(*arguments)
-        return self._fields | {name: results[i] for name, i in self._sources}
+        token = unchanged.set(self._memo)
+        try:
+            results = self._function(*arguments)
+        finally:
+            unchanged.reset(token)
+        return self._kind, self._fields | {name: results[i] for name, i in self._sources}

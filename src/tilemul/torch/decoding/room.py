@@ -5,11 +5,26 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ...core.counting import round_up
 from .. import private
 
 _GRAIN = 128  # tokens. Few sizes of room mean few plans.
+
+
+def can_grow(layer: Any, length: int) -> bool:
+    """Whether it is one of Transformers' plain layers, with that many tokens behind it."""
+    if (
+        type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer)
+        or layer.get_seq_length() != length
+    ):
+        return False
+    tensors, window = (layer.keys, layer.values), getattr(layer, "sliding_window", length + 1)
+    if not all(type(x) is torch.Tensor and x.ndim == 4 and x.is_cpu for x in tensors):
+        return False
+    has_window = layer.keys.shape[2] == layer.values.shape[2] >= min(length, window - 1) > 0
+    return has_window and not any(x.requires_grad for x in tensors)
 
 
 class Buffer:
@@ -24,21 +39,22 @@ class Buffer:
     def _wanted(self) -> tuple[Any, ...]:
         x = getattr(self.layer, self.name)
         shape = (*x.shape[:2], self._length, *x.shape[3:])
-        return shape, _held_as(x.dtype, self._rounds), x.device, x.requires_grad
+        return shape, _held_as(x.dtype, self._rounds)
 
     def _renew(self) -> None:
         self.view: Any = None  # the latest that the layer was given
         with private.unobserved():  # zeros, since attention that is not fused weighs every place
             self.tensor = torch.zeros(self.form[0], dtype=self.form[1], device="cpu")
         torch._dynamo.mark_static(self.tensor, [1, 3])
-        self._count_views = private.view_counter(self.tensor)
+        self._strides, self._count_views = self.tensor.stride(), private.view_counter(self.tensor)
 
     def _span(self, first: int, stop: int) -> Any:
-        return self.tensor.narrow(2, first - self.offset, stop - first)
+        """Far quicker than a slice."""
+        (batch, heads, _, depth), strides = self.form[0], self._strides
+        start = (first - self.offset) * strides[2]
+        return self.tensor.as_strided((batch, heads, stop - first, depth), strides, start)
 
     def can_take(self) -> bool:
-        if getattr(self.layer, self.name) is self.view:
-            return True
         return self._wanted() == self.form and _first_kept(self.layer) >= self.offset
 
     def show(self, first: int, stop: int) -> None:
@@ -74,10 +90,13 @@ class Room:
             Buffer(layer, name, self.end, rounds) for layer in layers for name in ("keys", "values")
         ]
 
-    def fits(self, layers: list[Any], stop: int) -> bool:
-        return (
-            layers == self.layers and stop <= self.end and all(map(Buffer.can_take, self.buffers))
+    def is_as_left(self, layers: list[Any]) -> bool:
+        return layers == self.layers and all(
+            getattr(x.layer, x.name) is x.view for x in self.buffers
         )
+
+    def can_take(self, layers: list[Any]) -> bool:
+        return layers == self.layers and all(map(Buffer.can_take, self.buffers))
 
     @contextmanager
     def extended(self, length: int, stop: int) -> Iterator[None]:
@@ -117,6 +136,7 @@ class Crossed:
                         x.clone() if x.is_inference() else x for x in (layer.keys, layer.values)
                     )
         found = [x for layer in layers for x in (layer.keys, layer.values)]
+        self.dtype = found[0].dtype if found else None
         if self._rounds and not self._seen:
             self._seen = [(x, x._version) for x in found]
             self._rounded = [x.to(_held_as(x.dtype, True)).contiguous() for x in found]

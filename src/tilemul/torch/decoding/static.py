@@ -1,11 +1,13 @@
 """What Dynamo captures of a step: a function of tensors alone, which changes only the buffers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import Cache, DynamicLayer, EncoderDecoderCache
 from transformers.cache_utils import CacheLayerMixin
 from transformers.masking_utils import create_masks_for_generate
+
+from .steps import Names
 
 
 class _Layer(CacheLayerMixin):
@@ -42,42 +44,42 @@ class _Layer(CacheLayerMixin):
         return int(self.keys.shape[2])
 
 
+class Held(NamedTuple):
+    """A cache's tensors. The lists have each layer's keys, and then its values."""
+
+    length: Any
+    buffers: list[Any]
+    offsets: list[int | None]
+    crossed: list[Any]
+    crossed_type: Any  # before they were rounded
+    rounds: bool
+
+
 def step(
-    module: Any,
-    named: dict[str, Any],
-    names: tuple[str, str, str],
-    length: Any,
-    buffers: list[Any],
-    offsets: list[int | None],
-    crossed: list[Any],
-    crossed_type: Any,
-    rounds: bool,
+    module: Any, named: dict[str, Any], names: Names, held: Held
 ) -> tuple[type, dict[str, Any]]:
-    """Gives the output's class and fields, with None for the cache. `names` are those of the cache,
-    the tokens and the decoder's prefix."""
-    cache_name, tokens_name, prefix = names
+    """Gives the output's class and fields, with None for the cache."""
     layers = [
-        _Layer(buffers[2 * i], buffers[2 * i + 1], length, offset, rounds)
-        for i, offset in enumerate(offsets)
+        _Layer(held.buffers[2 * i], held.buffers[2 * i + 1], held.length, offset, held.rounds)
+        for i, offset in enumerate(held.offsets)
     ]
     cache = Cache(layers)
-    if crossed:
-        others = [DynamicLayer() for _ in crossed[::2]]
-        for i, layer in enumerate(others):
-            layer.keys, layer.values = (x.to(crossed_type) for x in crossed[2 * i : 2 * i + 2])
-            layer.is_initialized = True
+    if held.crossed:
+        crossed, others = [x.to(held.crossed_type) for x in held.crossed], []
+        for keys, values in zip(crossed[::2], crossed[1::2], strict=True):
+            others.append(layer := DynamicLayer())
+            layer.keys, layer.values, layer.is_initialized = keys, values, True
         cache = EncoderDecoderCache(cache, Cache(others))
-    named, (batch, tokens) = {**named, cache_name: cache}, named[tokens_name].shape[:2]
-    mask = named.get(prefix + "attention_mask")
-    if mask is not None or any(layer.is_sliding for layer in layers):  # as `generate` would do
-        named[prefix + "attention_mask"] = getattr(
-            module, "create_masks_for_generate", create_masks_for_generate
-        )(
+    named, (batch, tokens) = {**named, names.cache: cache}, named[names.tokens].shape[:2]
+    if named.get(names.mask) is not None or any(layer.is_sliding for layer in layers):
+        # As `generate` does for a static cache.
+        create_masks = getattr(module, "create_masks_for_generate", create_masks_for_generate)
+        named[names.mask] = create_masks(
             config=module.config,
             inputs_embeds=torch.empty(batch, tokens, 0, dtype=module.dtype),
-            attention_mask=mask,
+            attention_mask=named.get(names.mask),
             cache=cache,
-            position_ids=named.get(prefix + "position_ids"),
+            position_ids=named.get(names.positions),
         )
     output = type(module).forward(module, **named)
     assert all(layer.added == [tokens] for layer in layers)

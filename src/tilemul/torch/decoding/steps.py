@@ -1,0 +1,73 @@
+"""Which calls are steps on a cache."""
+
+import inspect
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from transformers import Cache, DynamicCache, EncoderDecoderCache
+
+_MOST_TOKENS = 32  # More repay a plan of their own, and one copy of the cache.
+
+
+class Names(NamedTuple):
+    """Of a model's arguments."""
+
+    cache: str
+    tokens: str
+    mask: str
+    positions: str
+
+
+class Step(NamedTuple):
+    """A call with a few tokens, on a `DynamicCache` that has some already."""
+
+    named: dict[str, Any]  # its arguments, but for the cache
+    names: Names
+    cache: Any
+    layers: list[Any]
+    crossed: list[Any]  # the layers of an encoder's keys and values
+    length: int
+    stop: int
+
+
+def cache_name(named: dict[str, Any]) -> str | None:
+    return next((name for name, x in named.items() if isinstance(x, Cache)), None)
+
+
+def step_of(module: Any, arguments: Any, named: dict[str, Any], name: str) -> Step | None:
+    whole = own = (named := dict(named)).pop(name)
+    if arguments:
+        if (
+            arguments[1:]
+            or "input_ids" in named
+            or _first_parameter(type(module).forward) != "input_ids"
+        ):
+            return None
+        named["input_ids"] = arguments[0]
+    crossed = []
+    if type(whole) is EncoderDecoderCache:
+        own, crossed = whole.self_attention_cache, whole.cross_attention_cache.layers
+        if not (crossed and all(map(whole.is_updated.get, range(len(crossed))))):
+            return None
+    if type(own) is not DynamicCache or own.offloading or named.get("use_cache") is False:
+        return None
+    if named.get("output_attentions") or module.config.output_attentions:  # they are as long as it
+        return None
+    prefix = "decoder_" * any(name.startswith("decoder_input") for name in named)
+    ids = prefix + "input_ids"
+    tokens = ids if named.get(ids) is not None else prefix + "inputs_embeds"
+    names = Names(name, tokens, prefix + "attention_mask", prefix + "position_ids")
+    length, mask = own.get_seq_length(), named.get(names.mask)
+    if not (length and torch.is_tensor(named.get(tokens)) and named[tokens].ndim > 1):
+        return None
+    stop = length + named[tokens].shape[1]
+    if mask is not None and getattr(mask, "shape", ())[1:] != (stop,):
+        return None
+    is_short = length < stop <= length + _MOST_TOKENS
+    return Step(named, names, whole, own.layers, crossed, length, stop) if is_short else None
+
+
+@cache
+def _first_parameter(forward: Any) -> str:
+    return list(inspect.signature(forward).parameters)[1]
