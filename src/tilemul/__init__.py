@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .ops.conv import conv2d as conv2d
     from .ops.einsum import einsum as einsum
     from .ops.einsum import tensordot as tensordot
+    from .ops.grouped import grouped_matmul as grouped_matmul
     from .ops.matmul import matmul as matmul
     from .ops.topk import topk as topk
     from .report.devices import devices as devices
@@ -47,6 +48,7 @@ _NAMES = {
     "ops.attention": ("attention",),
     "ops.conv": ("conv1d", "conv2d"),
     "ops.einsum": ("einsum", "tensordot"),
+    "ops.grouped": ("grouped_matmul",),
     "ops.matmul": ("matmul",),
     "weights.pack": ("pack", "pack_filter"),
     "weights.packed": ("Packed",),

@@ -108,7 +108,9 @@ class Case:
 
     def run(self):
         operation = self.kind.choice(
-            [self.matmul] * 4 + [self.conv] * 3 + [self.einsum, self.topk, self.attention]
+            [self.matmul] * 4
+            + [self.conv] * 3
+            + [self.einsum, self.topk, self.attention, self.grouped]
         )
         tm.set_num_threads(self.size.choice([1, 2, 5]))
         operation()
@@ -220,6 +222,32 @@ class Case:
             (n,),
             True,
         )
+
+    def grouped(self):
+        m, k, n = (
+            self.size.choice([1, self.length(), self.length(700)]),
+            self.length(),
+            self.length(),
+        )
+        if self.size.random() < 0.2:
+            m, k, n = min(m, 40), *self.size.sample([k, self.size.randint(100, 2500)], 2)
+        count, shape = self.size.randint(1, 6), (m, *self.kind.choice([(), (1,), (3,)]))
+        a = self.tensor((*shape[: self.kind.choice([1, 2])], k), self.a_type)
+        b = self.tensor((count, k, n), self.b_type)
+        which = self.tensor(shape, self.kind.choice(["int64", "int32", "uint8"]))
+        drawn = self.values.integers(0, max(1, count - 1), shape)
+        which[...] = drawn * (self.size.random() < 0.8)
+        self.fenced[-1] = *self.fenced[-1][:2], self.fenced[-1][1].copy()
+        self.small += [which] * (count > 1)
+        right = self.weights(b, tm.pack)
+        zeros, (a_zero, b_zero) = self.zero_points(["a_zero_point", "b_zero_point"])
+
+        def sums():
+            rows = (exact(a) - a_zero).reshape(*(*a.shape[:-1], 1)[: len(shape)], k)
+            each = np.einsum("...k,ekn->...en", rows, exact(b) - b_zero, optimize=True)
+            return np.take_along_axis(each, which.astype(int)[..., None, None], -2)[..., 0, :]
+
+        self.check(lambda **x: tm.grouped_matmul(a, right, which, **zeros, **x), sums, (n,))
 
     def conv(self):
         layout, size = self.kind.choice(["NCHW", "NHWC", "NCHW_VECT_C"]), self.size

@@ -106,10 +106,11 @@ class Weights(NamedTuple):
     # Whether vpmaddubsw cannot saturate on them: plain int8 values all lie from -64 to 64, and the
     # levels of a scheme with `limits_pairs` add up, two by two along K, to at most 128 in size.
     reduced_range: bool = False
+    stack: tuple[int, ...] = ()  # the number of such matrices, if they lie one after another
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.filter or (self.k, self.n)
+        return self.filter or (*self.stack, self.k, self.n)
 
     @property
     def bits(self) -> int:

@@ -94,6 +94,18 @@ class Attention(NamedTuple):
         return seen - triangle(hidden) + triangle(hidden - queries)
 
 
+class Routing(NamedTuple):
+    """In a problem with this, b is a stack, and the last tensor names a matrix for each row."""
+
+    matrices: int
+    stride: int  # from one to the next
+
+    def reached(self, items: int, rows: int) -> float:
+        """How many matrices to expect in use, if each item's rows name different ones by chance."""
+        missed = max(0, 1 - rows / (self.matrices or 1))
+        return self.matrices * (1 - missed**items)
+
+
 class Problem(NamedTuple):
     batch: tuple[int, ...]
     m: int
@@ -108,6 +120,7 @@ class Problem(NamedTuple):
     window: Window | None = None  # a convolution's
     selection: Selection | None = None
     attention: Attention | None = None
+    routing: Routing | None = None
     triangle: bool = False  # whether what lies above the diagonal may be left out
     rows_vary: bool = False  # whether `m` is only the most rows, and each launch says how many
 

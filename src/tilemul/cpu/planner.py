@@ -27,6 +27,10 @@ def plan(isa: Isa, problem: Problem, threads: int, general: bool = False) -> Pro
         from .topk import plan as topk
 
         return topk.plan(isa, problem, threads)
+    if problem.routing:
+        from .grouped import plan as grouped
+
+        return grouped.plan(isa, problem, problem.routing, threads)
     planner = planner_for(problem)
     strategy = planner.cheapest(isa, problem)
     if plain := loops.cheapest(isa, problem, _OPTIMISM * strategy.total_cycles):

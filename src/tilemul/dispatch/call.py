@@ -40,8 +40,11 @@ observers: list[Callable[[Any, tuple[Any, ...], float], None]] = []
 
 
 def check_offset(steps: Recording, result: DType) -> None:
-    if steps.expression.offset and not result.holds(steps.data[-1], steps.data[-1]):
-        raise ValueError(f"out_zero_point is {steps.data[-1]}, outside the range of {result.name}")
+    if not steps.expression.offset:
+        return
+    offset = steps.data[steps.names.index("out_zero_point")]
+    if not result.holds(offset, offset):
+        raise ValueError(f"out_zero_point is {offset}, outside the range of {result.name}")
 
 
 def perform(
@@ -142,7 +145,11 @@ class Call:
         if 0 in self.layouts[RESULT].shape:
             return
         if hurry and not (
-            problem.packing or problem.window or problem.selection or problem.attention
+            problem.packing
+            or problem.window
+            or problem.selection
+            or problem.attention
+            or problem.routing
         ):
             is_cpu = type(self.engine) is CpuEngine
             self.is_provisional = is_cpu and problem.operations < MANY_OPERATIONS
@@ -161,6 +168,7 @@ class Call:
             for observe in list(observers):
                 observe(self, data, seconds)
         if overflowed:
+            self.statement.lowering.check(data)
             name = self.result.dtype.name
             raise OverflowError(f"the result does not fit in {name}; choose a wider out_dtype")
 

@@ -64,8 +64,11 @@ class CpuEngine:
 
 class _Gpu:
     def __init__(self, request: Request) -> None:
-        if request.operation.name == "attention":
-            raise TypeError(f"q is on {request.device}, and attention does not take CUDA tensors")
+        if (name := request.operation.name) in ("attention", "grouped_matmul"):
+            first = request.operation.operands[0]
+            raise TypeError(
+                f"{first} is on {request.device}, and {name} does not take CUDA tensors"
+            )
         from ..cuda.launching import Queue
 
         libraries: list[Any] = [form[0] for _, form in request.forms if form[0] is not SCALARS]

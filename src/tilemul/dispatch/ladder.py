@@ -10,8 +10,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from ..core.axes import Dim, merge
-from ..core.counting import round_up
-from ..cpu.gemm.register_tile import MAX_SIDE
+from ..cpu.gemm.register_tile import MAX_SIDE, rung_of
 from ..interop.library import Form
 from .lowering.product import Product
 from .request import Request
@@ -57,14 +56,9 @@ def ladder_for(
         ladder.sizes += 1
         if ladder.sizes <= _FEW_SIZES:
             return None
-        for size in sorted(set(map(_rounded_up, range(1, _WARM_ROWS + 1)))):
+        for size in sorted(set(map(rung_of, range(1, _WARM_ROWS + 1)))):
             rung(size)
-    return rung(_rounded_up(rows)), rows
-
-
-def _rounded_up(rows: int) -> int:
-    """Rows that one strip might hold have rungs of their own. Then there are two to an octave."""
-    return rows if rows <= MAX_SIDE else round_up(rows, 1 << (rows - 1).bit_length() - 2)
+    return rung(rung_of(rows)), rows
 
 
 def _without_rows(form: Form, lead: tuple[int, ...]) -> Any:

@@ -29,6 +29,9 @@ class Statement(NamedTuple):
         sizes = [layout.nbytes for layout in self.layouts]
         if self.problem.packing:
             sizes[1] = self.problem.packing.nbytes
+        if routing := self.problem.routing:
+            reached = routing.reached(self.problem.matrices, self.problem.m)
+            sizes[1] = round(sizes[1] * reached / (routing.matrices or 1))
         sizes[RESULT] *= not self.problem.selection
         return sizes
 
@@ -36,8 +39,13 @@ class Statement(NamedTuple):
 def state(request: Request) -> Statement:
     (a_name, b_name), packing = request.operation.operands, request.packing
     a, weights = layout_of(request.a, a_name), packing.weights if packing else None
+    if weights and weights.stack and not request.operation.takes_stacks:
+        raise TypeError(
+            f"{b_name} is a stack, for grouped_matmul; {b_name}[i] is one of its matrices"
+        )
     if weights:
-        b = Layout(weights.dtype, (weights.k, weights.n), (0, 0))
+        shape = *weights.stack, weights.k, weights.n
+        b = Layout(weights.dtype, shape, (0,) * len(shape))
     else:
         b = layout_of(cast(Form, request.b), b_name)
     if (axes := max(len(a.shape), len(b.shape))) > MAX_AXES:

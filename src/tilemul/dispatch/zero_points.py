@@ -15,11 +15,12 @@ from ..core.dtypes import INT8, INT64, UINT8, DType, as_dtype
 from ..core.formats import Array
 from ..interop.dlpack import device_of
 from ..interop.labels import has_labels
-from ..interop.tensors import as_indexable, as_numpy, ones
+from ..interop.tensors import as_indexable, as_numpy, ones, read
 from ..weights.packed import Packed
 from .call import perform
 from .lowering.contraction import contraction
 from .lowering.convolution import Convolution, convolution
+from .lowering.grouped import grouping
 from .lowering.product import HELPER
 from .lowering.reordering import TensorReordering
 from .statement import stated
@@ -179,6 +180,25 @@ def contraction_corrections(subscripts: str, a: Any, b: Any, zeros: list[int]) -
     return [
         ("a_zero_point", a_zero, sums(ones(a, a.shape), b, Recording())),
         ("b_zero_point", b_zero, sums(a, ones(a, b.shape), shift)),
+    ]
+
+
+def grouped_corrections(a: Any, stack: Any, which: Any, *zeros: Any) -> list[Term]:
+    given = "b_zero_point" if zeros[0] is None else "a_zero_point"
+    (a, a_type), (stack, b_type) = byte_operand(a, "a", given), byte_operand(stack, "stack", given)
+    a_zero = checked(zeros[0], "a_zero_point", a_type, ())
+    b_zero = checked(zeros[1], "b_zero_point", b_type, ())
+    routed = Recording().reading(which, "which", read)
+    helper = grouping("", len(routed.forms[0][2]))
+    k = stated(helper, a, stack, None, None, None, routed).lowering.k
+
+    def sums(x: Any, y: Any, steps: Recording) -> Any:
+        return perform(helper, x, y, None, sum_type(k), None, steps)[1]
+
+    shift = routed.corrected([("a_zero_point", a_zero, k)])
+    return [
+        ("a_zero_point", a_zero, sums(ones(a, a.shape), stack, routed)),
+        ("b_zero_point", b_zero, sums(a, ones(a, (stack.shape[0], k, 1)), shift)),
     ]
 
 

@@ -149,7 +149,7 @@ def part(snapshot: Snapshot, path: Path) -> Part:
                 raise ValueError(
                     f"{tensor.tensor_type.name} in the other byte order is not supported"
                 )
-            shape = None if tensor.data.ndim == 2 else tuple(map(int, tensor.shape[::-1]))
+            shape = None if tensor.data.ndim in (2, 3) else tuple(map(int, tensor.shape[::-1]))
             weights[tensor.name] = Stored(shape, partial(_read, gguf, snapshot, path, tensor))
     return Part(path, weights, split=split)
 
@@ -171,8 +171,10 @@ def _read(gguf: Any, snapshot: Snapshot, path: Path, tensor: Any) -> Any:
 
 def _tensor(gguf: Any, tensor: Any, data: Array) -> Any:
     kind, is_matrix = tensor.tensor_type.name, data.ndim == 2
+    if data.ndim == 3:
+        return packed.stacked(len(data), lambda i: _tensor(gguf, tensor, data[i]))
     if is_matrix and kind in _COMPACT:
-        (k, n), (name, group, read) = map(int, tensor.shape), _COMPACT[kind]
+        (k, n), (name, group, read) = map(int, tensor.shape[:2]), _COMPACT[kind]
         length, size = gguf.GGML_QUANT_SIZES[tensor.tensor_type]
 
         def columns(run: slice) -> Parts:

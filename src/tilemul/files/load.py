@@ -12,7 +12,8 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Reads a safetensors or GGUF checkpoint, as `{name: Packed or NumPy array}`.
 
     One in several files is read whole, from any of them, from their index or from their folder.
-    Plain safetensors tensors come as they are stored. A GGUF matrix comes as a `Packed` (K, N).
+    Plain safetensors tensors come as they are stored. A GGUF matrix comes as a `Packed` (K, N),
+    and a tensor of three axes as a stack (E, K, N).
 
     Raises:
         ValueError: If a file is damaged, changes meanwhile, or is a part that is missing or does

@@ -22,7 +22,7 @@ from ..weights.transfer import on_host
 from .common import Part, Stored, blaming
 from .snapshot import Snapshot
 
-VERSION = 2  # which added filters, and changed nothing else
+VERSION = 3  # which only added stacks, as version 2 only added filters
 _LONGEST_HEADER = 100_000_008  # the format's own limit
 _TYPES = {
     **{f"I{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
@@ -72,7 +72,8 @@ def flattened(weights: Iterable[tuple[str, Any]]) -> tuple[dict[str, Array], dic
             if (dtype := array.dtype.newbyteorder("<")) not in types:
                 raise TypeError(f"weights[{name!r}] is {dtype.name}, which safetensors cannot hold")
             arrays[key] = np.asarray(array, dtype, order="C")
-    return arrays, {"version": VERSION, "packed": described}
+    has_stacks = any(len(x["shape"]) > 2 for x in described.values())  # or 0.2.0 can read it
+    return arrays, {"version": 3 if has_stacks else 2, "packed": described}
 
 
 def write(path: str | os.PathLike[str], arrays: dict[str, Array], manifest: dict[str, Any]) -> None:

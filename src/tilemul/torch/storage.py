@@ -44,9 +44,11 @@ def describe(packed: Packed) -> str:
 
 @lru_cache(4096)
 def weights_of(description: str) -> Weights:
-    _, k, n, dtype, formatted, scheme, group, shape, reduced = json.loads(description)
+    _, k, n, dtype, formatted, scheme, group, shape, reduced, stack = json.loads(description)
     scheme = scheme and Scheme(FORMATS[scheme[0]], tuple((x, DTYPES[y]) for x, y in scheme[1]))
-    return Weights(k, n, DTYPES[dtype], formatted, scheme, group, tuple(shape), reduced)
+    return Weights(
+        k, n, DTYPES[dtype], formatted, scheme, group, tuple(shape), reduced, tuple(stack)
+    )
 
 
 def from_bytes(data: Any, description: str) -> Packed:

@@ -12,7 +12,7 @@ from ..core.problem import Matrices
 from ..core.stores import as_integer
 from ..interop.tensors import array_layout
 from . import packed
-from .codes import FOUR_BIT_GROUP, as_matrix, format_name, group_size
+from .codes import FOUR_BIT_GROUP, format_name, group_size
 from .packed import PLAIN_FORMATS, Packed
 from .quantise import INT8_GROUP, QUANTISERS, quantise
 from .transfer import home_of, on_host
@@ -21,7 +21,7 @@ PACK_FORMATS = (*PLAIN_FORMATS, *QUANTISERS)
 
 
 def pack(b: Any, format: Any = None, *, group: int | None = None) -> Packed:
-    """Copies the (K, N) matrix `b` into the layout that the kernels read fastest.
+    """Copies the (K, N) matrix `b`, or a stack of them, into the layout that kernels read fastest.
 
     Pass a linear layer's weight as `weight.T`. No gradient reaches `b`. A CUDA tensor is packed
     on the host, and the result goes to its device.
@@ -32,11 +32,18 @@ def pack(b: Any, format: Any = None, *, group: int | None = None) -> Packed:
         group: How many values along K share a scale. By default 32 for the 4-bit formats, 128
             for "int8", and the whole column for float8.
     """
-    matrix = as_matrix(b, "b")
+    values = on_host(b, "b")[0]
+    if values.ndim not in (2, 3):
+        raise ValueError(f"b must be a matrix (K, N) or a stack (E, K, N), not {values.shape}")
+    if values.ndim == 2:
+        return _matrix(values, format, group).to(home_of(b))
+    return packed.stacked(len(values), lambda i: _matrix(values[i], format, group)).to(home_of(b))
+
+
+def _matrix(matrix: Array, format: Any, group: int | None) -> Packed:
     layout = array_layout(matrix, "b")
     held = describe(matrix.shape, layout.dtype, format, group)
-    weights = _packed(held, Matrices.of(layout), matrix, lambda run: matrix[:, run], "b")
-    return weights.to(home_of(b))
+    return _packed(held, Matrices.of(layout), matrix, lambda run: matrix[:, run], "b")
 
 
 def pack_filter(w: Any, format: Any = None, *, groups: int = 1, group: int | None = None) -> Packed:

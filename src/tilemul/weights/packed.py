@@ -12,6 +12,7 @@ from ..core.counting import ceil_div
 from ..core.dldevice import CPU, DLDevice
 from ..core.dtypes import BFLOAT16, FLOAT16, INT8, INT64, UINT8, DType, as_dtype
 from ..core.formats import FORMATS, Array, Format, Packing, Parts, Scheme, Weights
+from ..core.layout import aligned_empty
 from ..core.problem import Matrices
 from ..core.stores import as_integer
 from ..cpu import host
@@ -26,7 +27,8 @@ PLAIN_FORMATS = {dtype.name: dtype for dtype in (BFLOAT16, FLOAT16)}
 
 
 class Packed:
-    """An immutable snapshot of a (K, N) matrix, to pass to `matmul` as `b`.
+    """An immutable snapshot of a (K, N) matrix, to pass to `matmul` as `b`; or of a stack of them
+    (E, K, N), for `grouped_matmul`.
 
     `pack`, `pack_filter`, `Packed.from_codes` and `load` make them.
     """
@@ -58,7 +60,7 @@ class Packed:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """(K, N), or a filter's own shape."""
+        """(K, N), (E, K, N), or a filter's own shape."""
         return self._weights.shape
 
     @property
@@ -88,6 +90,8 @@ class Packed:
         """The same weights on "cpu", "cuda:0" or so; a `DLDevice` or `TensorCore` names one too."""
         if (place := DLDevice.named(device)) == self.device:
             return self
+        if self._weights.stack:
+            raise ValueError(f"a stack cannot go to {place}: grouped_matmul runs only on the CPU")
         description, arrays = to_portable(self)
         if place.is_host:
             return from_portable(description, arrays)
@@ -96,15 +100,31 @@ class Packed:
         layout = planes.planes_for(place, self._weights)
         return made(layout, Memory.holding(place.device_id, planes.laid_out(layout, arrays)))
 
+    def __getitem__(self, index: int) -> "Packed":
+        """One matrix of a stack, over the same memory."""
+        if not self._weights.stack:
+            raise TypeError("only a stack can be indexed; unpack(columns) gives a matrix's values")
+        (count,), index = self._weights.stack, as_integer(index, "a stack's index")
+        if not -count <= index < count:
+            raise IndexError(f"the index {index} is out of range for a stack of {count}")
+        kind = layout_for(CPU, self._weights._replace(stack=()))
+        return made(kind, self._storage[index % count * kind.rows :][: kind.rows])  # type: ignore[attr-defined]
+
     def __dlpack_device__(self) -> DLDevice:
         return self.device
 
     def unpack(self, columns: Any = None) -> Array:
         """The values that `matmul` uses, as a new (K, N) array, or just those `columns`.
 
-        A filter comes in its own shape, and `columns` chooses among its output channels.
+        A filter comes in its own shape, and `columns` chooses among its output channels. A stack
+        gives those columns of each matrix.
         """
         chosen = _chosen(self._weights.n, columns)
+        if self._weights.stack:
+            result = np.empty((*self.shape[:-1], len(chosen)), as_dtype(self.dtype, "").to_numpy())
+            for i, matrix in enumerate(result):
+                matrix[...] = self[i]._values(chosen)
+            return result
         values = (self.to(CPU) if columns is None else self)._values(chosen)
         if shape := self._weights.filter:
             return np.ascontiguousarray(values.reshape(*shape[:0:-1], values.shape[1]).T)
@@ -240,6 +260,31 @@ def quantised(
     return made(*quant.pack(host.isa(), Weights(*shape, UINT8, True, scheme, group), checked))
 
 
+def stacked(count: int, matrix: Callable[[int], Packed]) -> Packed:
+    """Of matrices of one shape and format, which are made and let go one at a time."""
+    if count < 1:
+        raise ValueError("a stack needs at least one matrix")
+    first = _in_full_range(matrix(0))
+    held = first._weights._replace(stack=(count,))
+    storage = aligned_empty((count, *first._storage.shape), np.dtype(np.uint8))
+    for i in range(count if storage.size else 0):
+        each = _in_full_range(matrix(i)) if i else first
+        if each._weights._replace(reduced_range=held.reduced_range, stack=(count,)) != held:
+            raise ValueError(f"a stack cannot hold both {first} and {each}")
+        held = held._replace(reduced_range=held.reduced_range and each._weights.reduced_range)
+        storage[i] = each._storage
+    storage.flags.writeable = False
+    return made(layout_for(CPU, held), storage.reshape(count * storage.shape[1], storage.shape[2]))
+
+
+def _in_full_range(matrix: Packed) -> Packed:
+    """Plain bytes of a reduced range have a layout of their own, which others could not share."""
+    if (held := matrix._weights).scheme or not held.reduced_range:
+        return matrix
+    b = Matrices.of(tensors.array_layout(values := matrix.unpack(), "b"))
+    return made(*panels.pack(host.isa(), held._replace(reduced_range=False), b, values))
+
+
 def layout_for(device: DLDevice, held: Weights) -> Packing:
     if not device.is_host:
         return planes.planes_for(device, held)
@@ -254,7 +299,10 @@ def imagined(held: Weights) -> Packed:
 def to_portable(packed: Packed) -> tuple[dict[str, Any], Parts]:
     """A description for JSON, and arrays: what is saved or pickled, the same on every machine."""
     kind, k, n = packed._kind, packed._weights.k, packed._weights.n
-    description = {"format": packed.format, "shape": [k, n], "group": packed.group}
+    stack = packed._weights.stack
+    description = {"format": packed.format, "shape": [*stack, k, n], "group": packed.group}
+    if stack:
+        return description, _portable_stack(packed)
     if shape := packed._weights.filter:
         description["filter"] = list(shape)
     if not packed.device.is_host:
@@ -264,9 +312,7 @@ def to_portable(packed: Packed) -> tuple[dict[str, Any], Parts]:
         return description, planes.portable(kind, stored)
     if not (layout := kind.layout.qblock):
         return description, {"values": packed._plain(np.arange(n))}
-    bits, groups = layout.scheme.format.bits, ceil_div(k, kind.weights.group)
-    arrays = {name: np.empty((groups, n), dtype.to_numpy()) for name, dtype in layout.scheme.fields}
-    arrays["codes"] = np.empty((formats.code_rows(bits, k), n), np.uint8)
+    bits, arrays = layout.scheme.format.bits, _empty_arrays(kind.weights)
     for chunk in quant.chunks_of(k, n):
         parts = quant.unpack(kind, packed._storage, np.arange(chunk.start, chunk.stop))
         parts["codes"] = formats.squeeze(parts["codes"], bits)
@@ -275,13 +321,43 @@ def to_portable(packed: Packed) -> tuple[dict[str, Any], Parts]:
     return description, arrays
 
 
+def _empty_arrays(held: Weights) -> Parts:
+    rows = {"values": (held.k, held.dtype)}
+    if held.scheme:
+        rows = {name: (ceil_div(held.k, held.group), dtype) for name, dtype in held.scheme.fields}
+        rows["codes"] = formats.code_rows(held.bits, held.k), UINT8
+    return {
+        name: np.empty((*held.stack, count, held.n), dtype.to_numpy())
+        for name, (count, dtype) in rows.items()
+    }
+
+
+def _portable_stack(stack: Packed) -> Parts:
+    arrays = _empty_arrays(stack._weights)
+    for i in range(stack.shape[0]):
+        for name, part in to_portable(stack[i])[1].items():
+            arrays[name][i] = part
+    return arrays
+
+
 def from_portable(description: dict[str, Any], arrays: Parts) -> Packed:
     """Trusts nothing."""
+    if len(description["shape"]) == 3 and "filter" not in description:
+        return _stack_from(description, arrays)
     matrix = _matrix_from(description, arrays)
     if "filter" not in description:
         return matrix
     shape = tuple(as_integer(size, "its filter") for size in description["filter"])
     return as_filter(matrix, shape)
+
+
+def _stack_from(description: dict[str, Any], arrays: Parts) -> Packed:
+    count, *shape = (as_integer(size, "its shape") for size in description["shape"])
+    if {x.shape[:-2] for x in arrays.values()} != {(count,)}:
+        shapes = {name: x.shape for name, x in arrays.items()}
+        raise ValueError(f"its arrays have the shapes {shapes}, and it is a stack of {count}")
+    each = {**description, "shape": shape}
+    return stacked(count, lambda i: _matrix_from(each, {name: x[i] for name, x in arrays.items()}))
 
 
 def _matrix_from(description: dict[str, Any], arrays: Parts) -> Packed:

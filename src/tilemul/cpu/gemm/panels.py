@@ -1,5 +1,6 @@
 """Weights laid out once, in the panels that the microkernel reads."""
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -38,7 +39,11 @@ class Panels(NamedTuple):
     block_k: int
     panel: int  # bytes from one to the next
     block: int
-    nbytes: int
+    matrix: int  # from one of a stack to the next
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrix * math.prod(self.weights.stack)
 
     @property
     def device(self) -> DLDevice:
@@ -47,7 +52,8 @@ class Panels(NamedTuple):
     @property
     def rows(self) -> int:
         """Of its storage, which is an array of blocks or of quantised panels."""
-        return ceil_div(self.weights.n, self.layout.width) if self.layout.qblock else self.blocks
+        rows = ceil_div(self.weights.n, self.layout.width) if self.layout.qblock else self.blocks
+        return rows * math.prod(self.weights.stack)
 
     @property
     def blocks(self) -> int:

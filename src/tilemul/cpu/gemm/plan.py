@@ -10,7 +10,7 @@ from ...core.counting import ceil_div, even_share, round_up
 from ...core.dtypes import FLOAT32, FLOAT64, DType
 from ...core.problem import RESULT, Problem
 from ..epilogue import EpilogueKernel, EpilogueRecord, Sink
-from ..grid import Grid, grid_step, slots_of
+from ..grid import Grid, Partition, grid_step, slots_of
 from ..runtime.program import Binding, Program, Scratch, Step, Summary, constant, slot
 from ..runtime.records import Kernel, Table
 from ..splitk import program_for
@@ -45,9 +45,15 @@ class GemmPlanner:
         return min(cls.strategies.all(isa, problem, prunes=True), key=attrgetter("total_cycles"))
 
     def __init__(
-        self, isa: Isa, strategy: Strategy, most_threads: int, general: bool = False
+        self,
+        isa: Isa,
+        strategy: Strategy,
+        most_threads: int,
+        general: bool = False,
+        tasks: Partition | None = None,
     ) -> None:
-        """With `general`, one microkernel serves every tile and edge, at some cost in speed."""
+        """With `general`, one microkernel serves every tile and edge, at some cost in speed.
+        `tasks` are for a caller that shares the work out itself."""
         self.general = general and not strategy.instruction.has_tile_registers
         self.chains = (
             4 if strategy.along_k and strategy.tile_rows * strategy.tile_columns <= 2 else 1
@@ -66,7 +72,7 @@ class GemmPlanner:
             strategy.problem,
             Scratch(),
         )
-        self.partition = tasks = partition(strategy, most_threads, general)
+        self.partition = tasks = tasks or partition(strategy, most_threads, general)
         self.shifted = strategy.shifted
         self.block_k = min(strategy.block_k, round_up(tasks.k, 16))
         self.acc_k = self.problem.packing.block_k if self.problem.packing else self.block_k

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from ...core.counting import ceil_div
+from ...core.counting import ceil_div, round_up
 from ..target.isa import Instruction, Isa
 
 MAX_SIDE = 8  # each row of a, and each vector of b, takes a general register
@@ -23,6 +23,12 @@ class Reads(NamedTuple):
     decode: float = 0  # cycles of arithmetic
     spare: int = 0  # registers
     widest: int = MAX_SIDE  # vectors in a tile
+
+
+def rung_of(rows: int) -> int:
+    """The rows to plan for, where their number varies. Those that one strip might hold have rungs
+    of their own. Then there are two to an octave."""
+    return rows if rows <= MAX_SIDE else round_up(rows, 1 << (rows - 1).bit_length() - 2)
 
 
 def best_tile(

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 from ...core.dtypes import DType
 from ...core.expression import Expression
@@ -69,6 +70,10 @@ class Lowering(ABC):
     def operands(self) -> tuple[Matrices, Matrices]:
         return Matrices.of(self.a), Matrices.of(self.b)
 
+    def check(self, data: Sequence[Any]) -> None:
+        """Raises the error for values that a launch has refused, unless that was an overflow."""
+        return
+
     def completed(self, problem: Problem, names: tuple[str, ...]) -> Problem:
         """With whatever this operation adds to a plain product. `names` are the inputs'."""
         return problem
@@ -79,6 +84,7 @@ class Operation(ABC):
 
     name: str  # empty for a product that only serves another call
     operands = ("a", "b")
+    takes_stacks = False
     record = staticmethod(record)  # its inputs, from `scale`, `bias`, `residual` and so on
 
     @abstractmethod

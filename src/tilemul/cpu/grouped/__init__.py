@@ -1,0 +1,1 @@
+"""Products in which each row names its own matrix of a stack."""
