@@ -1,0 +1,5 @@
+"""Loading and saving Transformers' models with packed weights."""
+
+from ..core.extras import require
+
+require("transformers", "transformers")
