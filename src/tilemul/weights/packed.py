@@ -227,7 +227,11 @@ def as_filter(matrix: Packed, shape: tuple[int, ...]) -> Packed:
 
 
 def quantised(
-    format: Format, group: int, shape: tuple[int, int], columns: Callable[[slice], Parts]
+    format: Format,
+    group: int,
+    shape: tuple[int, int],
+    columns: Callable[[slice], Parts],
+    is_squeezed: bool = False,
 ) -> Packed:
     """From a function that gives the portable form of a run of columns."""
 
@@ -237,7 +241,8 @@ def quantised(
         return parts
 
     scheme = Scheme.of(format, columns(slice(0, 0)))
-    return made(*quant.pack(host.isa(), Weights(*shape, UINT8, True, scheme, group), checked))
+    held = Weights(*shape, UINT8, True, scheme, group)
+    return made(*quant.pack(host.isa(), held, checked, is_squeezed))
 
 
 def layout_for(device: DLDevice, held: Weights) -> Packing:
@@ -306,10 +311,9 @@ def _matrix_from(description: dict[str, Any], arrays: Parts) -> Packed:
         raise ValueError("its codes hold NaN")
 
     def columns(chunk: slice) -> Parts:
-        parts = {field: array[:, chunk] for field, array in arrays.items()}
-        return {**parts, "codes": formats.expand(parts["codes"], format.bits, k)}
+        return {field: array[:, chunk] for field, array in arrays.items()}
 
-    return quantised(format, group, (k, n), columns)
+    return quantised(format, group, (k, n), columns, is_squeezed=True)
 
 
 def _expect(arrays: Parts, shapes: dict[str, tuple[int, int]]) -> None:

@@ -15,6 +15,7 @@ from ..gemm.operands import OperandLayout
 from ..gemm.panels import Panels
 from ..runtime import pool
 from ..target.isa import Isa
+from .arrange import arrange
 from .block import QuantBlock
 
 _BLOCK_K = 512
@@ -62,8 +63,13 @@ def _block_length(scheme: Scheme, group: int, k: int) -> int:
     return max(for_integers or [x for x in divisors if 64 <= x <= _BLOCK_K] or divisors)
 
 
-def pack(isa: Isa, weights: Weights, columns: Callable[[slice], Parts]) -> tuple[Panels, Array]:
-    """Lays out the weights whose portable form `columns` gives, a few columns at a time."""
+def pack(
+    isa: Isa, weights: Weights, columns: Callable[[slice], Parts], is_squeezed: bool = False
+) -> tuple[Panels, Array]:
+    """Lays out the weights whose portable form `columns` gives, a few columns at a time.
+
+    Codes that are squeezed, as in a file, are ready as they lie, so the kernel takes many at once.
+    """
     with NO_FORK:
         from concurrent.futures import ThreadPoolExecutor  # slow to import
 
@@ -71,14 +77,21 @@ def pack(isa: Isa, weights: Weights, columns: Callable[[slice], Parts]) -> tuple
     storage = aligned_empty(
         (ceil_div(weights.n, panels.layout.width), panels.panel), np.dtype(np.uint8)
     )
-    chunks = list(chunks_of(*shape)) if storage.size else []
+    chunks = list(chunks_of(*shape, 64 if is_squeezed else 1)) if storage.size else []
     limits_pairs = bool(weights.scheme and weights.scheme.limits_pairs)
     size = shape[0] * (chunks[0].stop if chunks else 1)
     threads = min(pool.get_num_threads(), len(chunks), _MOST_ELEMENTS_AT_ONCE // max(size, 1))
 
     def fill(chunk: slice) -> bool:
-        _fill(panels, storage, chunk.start, parts := columns(chunk))
-        return limits_pairs and _has_small_pairs(parts["codes"])
+        width = panels.layout.width
+        part = storage[chunk.start // width : ceil_div(chunk.stop, width)]
+        _fill_fields(panels, part, parts := columns(chunk))
+        codes = parts["codes"]
+        if spare := -codes.shape[1] % width:
+            codes = np.pad(codes, ((0, 0), (0, spare)), constant_values=128 * limits_pairs)
+        codes = codes if codes.strides[1] == 1 else np.ascontiguousarray(codes)
+        most_threads = pool.get_num_threads() if is_squeezed else 1
+        return arrange(isa, panels, codes, is_squeezed, part, most_threads)
 
     with ThreadPoolExecutor(max(threads, 1)) as workers:  # NumPy releases the GIL
         small = list(workers.map(fill, chunks) if threads > 1 else map(fill, chunks))
@@ -86,14 +99,9 @@ def pack(isa: Isa, weights: Weights, columns: Callable[[slice], Parts]) -> tuple
     return panels_for(isa, weights._replace(reduced_range=limits_pairs and all(small))), storage
 
 
-def _has_small_pairs(codes: Array) -> bool:
-    sums = np.add(codes[:-1:2], codes[1::2], dtype=np.int16)  # each with its middle
-    return bool(sums.min(initial=256) >= 128 and sums.max(initial=256) <= 384)
-
-
-def chunks_of(k: int, n: int) -> Iterator[slice]:
-    """Runs of columns, each of whole panels on any CPU."""
-    step = round_up(ceil_div(_CHUNK_ELEMENTS, max(k, 1)), 16)
+def chunks_of(k: int, n: int, times: int = 1) -> Iterator[slice]:
+    """Runs of columns, each of whole panels on any CPU, and so many times the usual size."""
+    step = round_up(ceil_div(times * _CHUNK_ELEMENTS, max(k, 1)), 16)
     return (slice(first, min(first + step, n)) for first in range(0, n, step))
 
 
@@ -110,46 +118,15 @@ def _places(qblock: QuantBlock, storage: Array, offset: int, rows: int, size: in
     return places
 
 
-def _fill(panels: Panels, storage: Array, first: int, parts: Parts) -> None:
-    qblock = panels.layout.qblock
-    (k, n), width, length = parts["codes"].shape, qblock.width, qblock.length
-    across, count = ceil_div(n, width), ceil_div(k, length)
-    storage = storage[first // width : first // width + across]
-
-    def put(offset: int, rows: Array) -> None:
-        """From (block, rows of the block, column)."""
-        rows = rows.reshape(count, -1, across, width)
-        for place in _places(qblock, storage, offset, rows.shape[1], rows.itemsize):
-            place[...], rows = rows[: len(place), : place.shape[1]], rows[len(place) :]
-
-    groups = np.arange(count) * length // panels.weights.group
+def _fill_fields(panels: Panels, storage: Array, parts: Parts) -> None:
+    qblock, k, n = panels.layout.qblock, panels.weights.k, parts["codes"].shape[1]
+    groups = np.arange(0, k, qblock.length) // panels.weights.group
     for name, dtype in qblock.scheme.fields:
-        rows = np.zeros((count, 1, across * width), f"u{dtype.size}")
+        rows = np.zeros((len(groups), 1, len(storage) * qblock.width), f"u{dtype.size}")
         rows[:, 0, :n] = parts[name].astype(dtype.to_numpy(), copy=False).view(rows.dtype)[groups]
-        put(qblock.offset(name), rows)
-
-    codes: Array = np.zeros((count * length, across * width), np.uint8)
-    codes[:k, :n] = parts["codes"] ^ 128 if qblock.signed else parts["codes"]
-    codes = codes.reshape(count, length, -1)
-    if qblock.scheme.limits_pairs:  # unused unless signed, but they keep the codes aligned
-        put(qblock.offset("sums"), codes.view(np.int8).sum(1, np.int16, keepdims=True))
-    if length % 8:
-        codes = np.pad(codes, ((0, 0), (0, -length % 8), (0, 0)))
-    put(
-        qblock.offset("codes"), codes if qblock.scheme.format.is_float else _to_words(qblock, codes)
-    )
-
-
-def _to_words(qblock: QuantBlock, codes: Array) -> Array:
-    bits, (count, _, n) = qblock.scheme.format.bits, codes.shape
-    steps = codes.reshape(count, -1, 4, n)
-    if bits < 8:
-        low = [steps[:, 0::2] & 15 | steps[:, 1::2] << 4]
-        if bits > 4:
-            shifts = np.arange(0, 8, bits - 4, dtype=np.uint8)[:, None, None]
-            low.append(np.bitwise_or.reduce(steps >> 4 << shifts, 1, keepdims=True))
-        steps = np.concatenate(low, 1)
-    return np.stack([steps[:, :, i] for i in range(4)], -1).view(np.uint32)[..., 0]
+        rows = rows.reshape(len(groups), 1, len(storage), qblock.width)
+        for place in _places(qblock, storage, qblock.offset(name), 1, dtype.size):
+            place[...], rows = rows[: len(place)], rows[len(place) :]
 
 
 def _from_words(qblock: QuantBlock, steps: Array) -> Array:
