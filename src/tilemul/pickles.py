@@ -43,6 +43,16 @@ def compiled_forward(module: Any) -> Any:
     return resolve_name("tilemul.torch.compiling:CompiledForward")(module)
 
 
+def quantisation_config(fields: dict[str, Any]) -> Any:
+    """A `TilemulConfig`, from what config.json would hold."""
+    return resolve_name("tilemul.transformers:TilemulConfig").from_dict(fields)
+
+
+def quantiser(config: Any) -> Any:
+    """The `hf_quantizer` of a model that was loaded with that `TilemulConfig`."""
+    return resolve_name("tilemul.transformers.quantiser:Quantiser")(config)
+
+
 def _old_weight(values: Any, inputs_first: bool, dtype: Any, device: str) -> Any:
     like = resolve_name("torch:empty")(0, dtype=dtype, device=device)
     return weight(values, inputs_first, like, None, False, {})

@@ -33,6 +33,7 @@ class Part(NamedTuple):
     packed: Collection[str] = ()  # the names that `save` was given a `Packed` for
     origin: str | None = None  # if `tilemul pack` wrote it
     split: Split | None = None
+    model: Any = None  # the manifest of the whole model, if `save_pretrained` wrote it
 
 
 class BadFileError(ValueError):

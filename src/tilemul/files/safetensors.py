@@ -22,7 +22,7 @@ from ..weights.transfer import on_host
 from .common import Part, Stored, blaming
 from .snapshot import Snapshot
 
-VERSION = 2  # which added filters, and changed nothing else
+VERSION = 3  # 2 added filters, and 3 the manifest of a whole model
 _LONGEST_HEADER = 100_000_008  # the format's own limit
 _TYPES = {
     **{f"I{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
@@ -75,6 +75,10 @@ def flattened(weights: Iterable[tuple[str, Any]]) -> tuple[dict[str, Array], dic
     return arrays, {"version": VERSION, "packed": described}
 
 
+def metadata(manifest: dict[str, Any]) -> dict[str, str]:
+    return {"tilemul": json.dumps(manifest, sort_keys=True)}
+
+
 def write(path: str | os.PathLike[str], arrays: dict[str, Array], manifest: dict[str, Any]) -> None:
     library = require("safetensors.numpy", "formats")
     target = Path(path).resolve()  # a link stays a link
@@ -90,7 +94,7 @@ def write(path: str | os.PathLike[str], arrays: dict[str, Array], manifest: dict
     try:
         mode = (target if target.exists() else draft).stat().st_mode
         try:
-            library.save_file(arrays, draft, {"tilemul": json.dumps(manifest, sort_keys=True)})
+            library.save_file(arrays, draft, metadata(manifest))
         except require("safetensors", "formats").SafetensorError as error:
             raise OSError(f"{str(path)!r} cannot be written: {error}") from error
         with draft.open("rb+") as file:
@@ -117,22 +121,26 @@ def is_made_from(snapshot: Snapshot, path: Path, source: bytes) -> bool:
     return "origin" in manifest and manifest["origin"] == origin(source, each)
 
 
-def part(snapshot: Snapshot, path: Path) -> Part:
-    def read(name: str, description: Any, parts: dict[str, Stored]) -> Packed:
+def packed(path: Path, name: str, description: Any, arrays: dict[str, Stored]) -> Stored:
+    def read() -> Packed:
         with blaming(path, name, AttributeError):
-            return from_portable(description, {key: x.read() for key, x in parts.items()})
+            return from_portable(description, {key: x.read() for key, x in arrays.items()})
 
+    return Stored(None, read)
+
+
+def part(snapshot: Snapshot, path: Path) -> Part:
     arrays, manifest = _header(snapshot, path)
-    packed = {}
+    weights = {}
     for name, description in manifest["packed"].items():
         with blaming(path, name):
             parts = {part: arrays.pop(f"{name}:{part}") for part in description["arrays"]}
-            packed[name] = Stored(None, partial(read, name, description, parts))
-    for name in packed.keys() & arrays.keys():
+            weights[name] = packed(path, name, description, parts)
+    for name in weights.keys() & arrays.keys():
         with blaming(path, name):
             raise ValueError("it is there twice")
-    tensors = dict(sorted((arrays | packed).items()))
-    return Part(path, tensors, packed.keys(), manifest.get("origin"))
+    tensors = dict(sorted((arrays | weights).items()))
+    return Part(path, tensors, weights.keys(), manifest.get("origin"), model=manifest.get("model"))
 
 
 def _header(snapshot: Snapshot, path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:

@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from . import gguf, safetensors
+from . import gguf, pretrained, safetensors
 from .common import BadFileError, Part, blaming
 from .snapshot import Snapshot
 
@@ -42,7 +42,7 @@ def parts_of(snapshot: Snapshot, path: Path) -> list[Part]:
             raise BadFileError(
                 f"{str(file)!r} lacks the tensor {name!r}, which {str(index)!r} places there"
             )
-    return parts
+    return pretrained.joined(parts)
 
 
 def _part(snapshot: Snapshot, path: Path) -> Part:

@@ -11,7 +11,7 @@ from .layers import Swapped, format_of, kind_of
 from .survey import Survey
 
 
-def _was_skipped(module: Any) -> bool:
+def was_skipped(module: Any) -> bool:
     return "skipped_by_tilemul" in vars(module) and not format_of(module)
 
 
@@ -21,7 +21,7 @@ class Summary(text.Shown):
     `fallbacks` counts the operators that PyTorch still runs in the graphs captured so far."""
 
     def __init__(self, model: nn.Module) -> None:
-        survey = Survey(model, [x for x in model.modules() if _was_skipped(x)])
+        survey = Survey(model, [x for x in model.modules() if was_skipped(x)])
         self.swapped: dict[str, str] = {}
         self.left: dict[str, str] = {}
         held = set()

@@ -28,7 +28,13 @@ class Survey:
         attention = (x for x in self.modules.values() if isinstance(x, nn.MultiheadAttention))
         excluded = {x.out_proj: "its parent uses its weight directly" for x in attention}
         excluded |= dict.fromkeys(_adapters(model), "it is an adapter")
+        excluded |= dict.fromkeys(offloaded := set(_offloaded(model)), "it is offloaded")
         excluded |= dict.fromkeys(skipped, "skipped")
+        self.empty = [
+            name
+            for name, x in self.tensors.items()
+            if x.is_meta and self.modules[name.rpartition(".")[0]] not in offloaded
+        ]
 
         def own_reason(module: nn.Module) -> str:
             return excluded.get(module) or _objection(module)
@@ -65,7 +71,9 @@ def _objection(module: nn.Module) -> str:
         return f"its weight is a {type(weight).__name__}"
     if any(getattr(weight, x, True) for x in ("_backward_hooks", "_post_accumulate_grad_hooks")):
         return "its weight has hooks"
-    return obstacle(weight) if private.CAN_WRAP else "this version of PyTorch cannot hold it packed"
+    if not private.CAN_WRAP:
+        return "this version of PyTorch cannot hold it packed"
+    return obstacle(weight, ("cpu", "cuda", "meta"))  # an empty one can be given values
 
 
 def _can_share(layer: nn.Module, other: nn.Module) -> bool:
@@ -87,6 +95,14 @@ def _adapters(model: nn.Module) -> Iterator[nn.Module]:
         if type(module).__module__.startswith("peft.") and hasattr(module, "peft_config"):
             weights = ((x, x._parameters.get("weight")) for x in module.modules())
             yield from (x for x, weight in weights if weight is not None and weight.requires_grad)
+
+
+def _offloaded(model: nn.Module) -> Iterator[nn.Module]:
+    """Hugging Face's Accelerate leaves their tensors empty, and fills them for each call."""
+    for module in model.modules():
+        hook = getattr(module, "_hf_hook", None)
+        if any(getattr(x, "offload", False) for x in getattr(hook, "hooks", [hook])):
+            yield from module.modules()
 
 
 def is_dense(x: Any) -> bool:

@@ -48,11 +48,7 @@ def accelerate(
     check_precision(precision)
     if compile:
         from . import compiler  # noqa: F401  # it refuses a PyTorch that is too old
-    modules, skipped = dict(model.named_modules(remove_duplicate=False)), list[Any]()
-    for name in [skip] if isinstance(skip, str) else skip:
-        if name not in modules:
-            raise ValueError(f"skip names {name!r}, and {_nearest(name, modules)}")
-        skipped += modules[name].modules()
+    skipped = skipped_modules(model, skip)
     _swap_all(Survey(model, skipped), weights, precision)
     for module in skipped:
         if kind_of(type(module)):
@@ -63,12 +59,29 @@ def accelerate(
     return model
 
 
+def skipped_modules(model: nn.Module, skip: Iterable[str]) -> list[Any]:
+    modules, skipped = dict(model.named_modules(remove_duplicate=False)), list[Any]()
+    for name in [skip] if isinstance(skip, str) else skip:
+        if name not in modules:
+            raise ValueError(f"skip names {name!r}, and {_nearest(name, modules)}")
+        skipped += modules[name].modules()
+    return skipped
+
+
+def formats_of(survey: Survey, weights: Any) -> dict[int, str | None]:
+    """What `accelerate` would make of each weight that it can swap, by identity."""
+    formats, _ = _read(survey, weights)
+    return {key: _format(owners, formats) for key, owners in survey.chosen.items()}
+
+
 def _swap_all(survey: Survey, weights: Any, precision: str | None) -> None:
-    if isinstance(weights, Mapping):
-        formats, given = _read(survey, weights)
-        _check_effect(survey, formats)
-    else:
-        formats, given = _read(survey, {"": weights})
+    formats, given = _read(survey, weights)
+    for name in survey.empty:
+        if id(survey.tensors[name]) not in given:
+            raise ValueError(
+                f"{name!r} is on the meta device, and weights gives it no values; pass a whole "
+                "checkpoint, or load the model with tilemul.transformers.TilemulConfig"
+            )
     packed = [
         (owners, _packed(owners, formats, given.pop(key, (None, None))[1]))
         for key, owners in survey.chosen.items()
@@ -78,7 +91,10 @@ def _swap_all(survey: Survey, weights: Any, precision: str | None) -> None:
         tensor.detach().copy_(tensor.detach().clone())
 
     for tensor, value in values:
-        tensor.detach().copy_(value)
+        if tensor.is_meta:
+            _fill(survey, tensor, value)
+        else:
+            tensor.detach().copy_(value)
     for owners, held in packed:
         weight = _replaced(owners[0][1].weight, held)
         for _, module in owners:
@@ -89,13 +105,23 @@ def _swap_all(survey: Survey, weights: Any, precision: str | None) -> None:
                 module.tilemul_precision = precision
 
 
-def _read(
-    survey: Survey, weights: Mapping[Any, Any]
-) -> tuple[dict[str, Any], dict[int, tuple[Any, Any]]]:
+def _fill(survey: Survey, empty: Any, value: Any) -> None:
+    """Puts a copy of the value in each place that an empty tensor has."""
+    value = value.clone(memory_format=torch.contiguous_format)
+    if isinstance(empty, nn.Parameter):
+        value = nn.Parameter(value, empty.requires_grad)
+    for name in survey.empty:
+        if survey.tensors[name] is empty:
+            module, _, leaf = name.rpartition(".")
+            setattr(survey.modules[module], leaf, value)
+
+
+def _read(survey: Survey, weights: Any) -> tuple[dict[str, Any], dict[int, tuple[Any, Any]]]:
     """Formats by module; and by the identity of each tensor that is given values, both."""
     formats: dict[str, Any] = {}
     given: dict[int, tuple[Any, Any]] = {}
-    for name, value in weights.items():
+    is_mapping = isinstance(weights, Mapping)
+    for name, value in weights.items() if is_mapping else [("", weights)]:
         is_module = name in survey.modules
         if not is_module and name not in survey.tensors:
             known = [*survey.modules, *survey.tensors]
@@ -111,6 +137,8 @@ def _read(
         tensor = survey.tensors.get(f"{module}.{leaf}".lstrip("."))
         if tensor is None:
             raise ValueError(f"weights gives values to {name!r}, which has no weight")
+        if getattr(value, "is_meta", False):
+            raise ValueError(f"weights gives {name!r} a tensor on the meta device, which is empty")
         shape = tuple(value.shape)
         if type(value) is Packed:
             turned = len(shape) == 2 and not has_inputs_first(type(survey.modules[module]))
@@ -124,6 +152,8 @@ def _read(
         if id(tensor) in given:
             value = _agreed(name, tensor, given[id(tensor)][1], value)
         given[id(tensor)] = tensor, value
+    if is_mapping:
+        _check_effect(survey, formats)
     return formats, given
 
 
@@ -151,17 +181,25 @@ def _check_effect(survey: Survey, formats: Iterable[str]) -> None:
             raise ValueError(f"weights names {name!r}, where nothing can be swapped: {why}")
 
 
-def _packed(owners: Owners, formats: dict[str, Any], value: Any) -> Values:
-    name, module = next(owner for owner in owners if kind_of(type(owner[1])))
-    weight, subject = module.weight, f"the weight of {name or 'the model'!r}"
-    form = Form.of(weight, has_inputs_first(type(module)))
+def _subject(owners: Owners) -> str:
+    name = next(name for name, module in owners if kind_of(type(module)))
+    return f"the weight of {name or 'the model'!r}"
+
+
+def _format(owners: Owners, formats: dict[str, Any], value: Any = None) -> Any:
+    """That of the module itself, or else of its nearest container."""
     exact = [x for x, _ in owners if x in formats]
     wishes = {formats[x] for x in exact}
     if len(wishes | ({value.format} if type(value) is Packed else set())) > 1:
-        raise ValueError(f"weights gives {subject} two formats, through {exact}")
+        raise ValueError(f"weights gives {_subject(owners)} two formats, through {exact}")
     containers = [x for x in formats for owner, _ in owners if _holds(x, owner)]
-    format = formats[max(exact or containers, key=len)] if containers else None
+    return formats[max(exact or containers, key=len)] if containers else None
 
+
+def _packed(owners: Owners, formats: dict[str, Any], value: Any) -> Values:
+    module = next(module for _, module in owners if kind_of(type(module)))
+    weight, format = module.weight, _format(owners, formats, value)
+    form = Form.of(weight, has_inputs_first(type(module)))._replace(device=_home(weight))
     if value is None and type(weight) is PackedWeight and weight.held.form == form:
         earlier = weight.held.settle()
         if earlier and format in (None, earlier.format):
@@ -172,8 +210,12 @@ def _packed(owners: Owners, formats: dict[str, Any], value: Any) -> Values:
             values = values if value is None else _values_for(weight, value)
             value = packed_from(values, form.inputs_first, format)
         except ValueError as error:
-            raise ValueError(f"{subject} {str(error).partition(' ')[2]}") from None
-    return Values(form, value.to(weight.device))
+            raise ValueError(f"{_subject(owners)} {str(error).partition(' ')[2]}") from None
+    return Values(form, value.to(form.device))
+
+
+def _home(tensor: Any) -> Any:
+    return torch.device("cpu") if tensor.is_meta else tensor.device
 
 
 def _nearest(name: Any, known: Iterable[str]) -> str:
@@ -183,7 +225,7 @@ def _nearest(name: Any, known: Iterable[str]) -> str:
 
 def _values_for(tensor: Any, value: Any) -> Any:
     value = as_tensor(value) if isinstance(value, np.ndarray) else value.detach()
-    return value.to(tensor.device, tensor.dtype)
+    return value.to(_home(tensor), tensor.dtype)
 
 
 def _replaced(old: Any, held: Values) -> Any:

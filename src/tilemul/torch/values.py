@@ -20,9 +20,9 @@ from .storage import describe, to_bytes
 FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
 
 
-def obstacle(tensor: Any) -> str:
+def obstacle(tensor: Any, devices: tuple[str, ...] = ("cpu", "cuda")) -> str:
     """Why a weight cannot be packed, if it cannot."""
-    if tensor.device.type not in ("cpu", "cuda") or tensor.dtype not in FLOATS:
+    if tensor.device.type not in devices or tensor.dtype not in FLOATS:
         return f"its weight is {tensor.dtype} on {tensor.device}"
     if tensor.layout != torch.strided or tensor.ndim not in (2, 3, 4):
         return "its weight is no dense matrix or filter"
@@ -108,6 +108,11 @@ class Values:
                 return torch.embedding(self.floats, indices)
             rows = operators.unpacked(self.packed, indices)
             return rows.to(self.form.device, self.form.dtype).contiguous()
+
+    @property
+    def nbytes(self) -> int:
+        self.settle()
+        return sum(x.nbytes for x in (self.packed, self.floats) if x is not None)
 
     @property
     def is_shared(self) -> bool:

@@ -3,3 +3,8 @@
 from ..core.extras import require
 
 require("transformers", "transformers")
+
+from . import quantiser  # noqa: E402, F401  # which Transformers' registry then knows
+from .config import TilemulConfig  # noqa: E402
+
+__all__ = ["TilemulConfig"]

@@ -1,0 +1,83 @@
+"""The hooks that `from_pretrained` and `save_pretrained` call."""
+
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer
+from transformers.quantizers.auto import register_quantizer
+
+from .. import pickles
+from ..core.dtypes import FLOAT32
+from ..torch.parameter import PackedWeight
+from ..weights.pack import describe
+from . import saving
+from .config import METHOD
+from .loading import Loading
+
+
+@register_quantizer(METHOD)
+class Quantiser(HfQuantizer):
+    is_trainable = True  # all but the quantised weights, so adapters too
+
+    def __init__(self, quantization_config: Any, **_: Any) -> None:
+        # Transformers then reads one tensor at a time, and hands each to `Loading`.
+        super().__init__(quantization_config, pre_quantized=False)
+        self._files: list[Path] | None = None
+        self._loading: Loading | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.quantiser, (self.quantization_config,)
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+        if len(places) > 1 or places & {"disk", "meta"}:
+            raise ValueError(f"TilemulConfig needs the model on one device, not on {sorted(places)}")
+
+    @property
+    def quantized_element_size(self) -> float | None:
+        if not isinstance(format := self.quantization_config.weights, str):
+            return None
+        return describe((1, 1), FLOAT32, format, None).bits / 8
+
+    def _process_model_before_weight_loading(self, model: Any, **facts: Any) -> None:
+        self._files = list(map(Path, facts.get("checkpoint_files") or ()))
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        if self._files is None:  # an adapter is loaded later
+            return weight_conversions
+        files, self._files = self._files, None
+        self._loading = Loading(model, self.quantization_config, files, weight_conversions)
+        return self._loading.conversions
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return self._loading is not None and self._loading.wants(param_name)
+
+    def get_quantize_ops(self) -> Any:
+        return self._loading
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        loading, self._loading = self._loading, None
+        assert loading
+        loading.finish()
+        return model
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        self.quantization_config = saving.config_of(model, self.quantization_config)
+        model.config.quantization_config = self.quantization_config
+        model._weight_conversions = []  # so that Transformers writes the names that it is given
+        return saving.state_of(model)
+
+
+@wraps(_footprint_in_floats := PreTrainedModel.get_memory_footprint)
+def _footprint(self: Any, *arguments: Any, **named: Any) -> int:
+    # Transformers asks the quantiser nothing here, and takes a packed weight for its floats.
+    saved = sum(x.nbytes - x.held.nbytes for x in self.parameters() if type(x) is PackedWeight)
+    return int(_footprint_in_floats(self, *arguments, **named) - saved)
+
+
+PreTrainedModel.get_memory_footprint = _footprint

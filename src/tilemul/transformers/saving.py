@@ -1,0 +1,44 @@
+"""What `save_pretrained` writes: the model as it is now, however it came to be so."""
+
+import copy
+from statistics import mode
+from typing import Any
+
+from ..files import pretrained
+from ..torch.compiling import CompiledForward
+from ..torch.coverage import was_skipped
+from ..torch.layers import SwappedLayer
+from ..torch.operators import as_tensor
+from ..torch.parameter import PackedWeight
+from .config import TilemulConfig
+
+
+def config_of(model: Any, loaded: TilemulConfig) -> TilemulConfig:
+    """A later `accelerate` may have changed what the model was loaded with."""
+    config, modules = copy.copy(loaded), dict(model.named_modules())
+    precisions = {x: y.tilemul_precision for x, y in modules.items() if isinstance(y, SwappedLayer)}
+    config.precision = mode(precisions.values()) if precisions else loaded.precision
+    config.precisions = {name: x for name, x in precisions.items() if x != config.precision}
+    config.skip = [name for name, module in modules.items() if was_skipped(module)]
+    config.compile = type(vars(model).get("forward")) is CompiledForward
+    formats = {x.format for x in map(_value, model.parameters()) if hasattr(x, "format")}
+    if formats and not isinstance(config.weights, dict) and config.weights not in formats:
+        config.weights, config.group = None, None  # the manifest has each weight's own
+    return config
+
+
+def state_of(model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    """The tensors to write, and each file's metadata."""
+    tensors = model.state_dict(keep_vars=True)  # which lends no floats
+    ties = model.all_tied_weights_keys.items()
+    unsaved = {name for name, source in ties if tensors.get(name) is tensors.get(source)}
+    unsaved.update(model._keys_to_ignore_on_save or ())
+    values = ((name, _value(x)) for name, x in tensors.items() if name not in unsaved)
+    arrays, metadata = pretrained.flattened(values)
+    return {name: as_tensor(x) for name, x in arrays.items()}, metadata
+
+
+def _value(tensor: Any) -> Any:
+    """A weight that has no format is saved as an ordinary tensor."""
+    packed = type(tensor) is PackedWeight and tensor.held.settle()
+    return packed if packed and packed.format else tensor
