@@ -28,13 +28,15 @@ def weight(
     strides: tuple[int, ...] | None,
     requires_grad: bool,
     attributes: dict[str, Any],
+    is_stack: bool = False,
 ) -> Any:
     """A swapped module's weight, from a `Packed` or a tensor.
 
     It gets the type and device of the empty tensor `like`, which `torch.load` may have moved.
     """
     make = resolve_name("tilemul.torch.parameter:parameter")
-    vars(made := make(values, inputs_first, like, strides, requires_grad)).update(attributes)
+    made = make(values, inputs_first, like, strides, requires_grad, is_stack)
+    vars(made).update(attributes)
     return made
 
 

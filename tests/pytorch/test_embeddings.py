@@ -1,8 +1,11 @@
 """Embeddings whose table is packed."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 from torch_models import seeded
 
 import tilemul as tm
@@ -49,3 +52,33 @@ def test_a_compiled_look_up_checks_its_indices(dtype):
         indices = torch.tensor([36, 0], dtype=torch.int32)
         assert torch.equal(model(indices)[0], model.table.weight.clone()[indices])
     assert summary(model).fallbacks == {}
+
+
+class Scaled(nn.Embedding):
+    def forward(self, indices):
+        return super().forward(indices) * 2
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@torch.no_grad()
+def test_an_untied_table_is_quantised_if_it_is_named(compile):
+    model = nn.Sequential(Scaled(37, 64), nn.Linear(64, 5))
+    expected = torch.from_numpy(tm.pack(model[0].weight.T, "int4").unpack()).T
+    assert list(summary(accelerate(model, "int8")).swapped) == ["1"]
+    report = summary(accelerate(model, {"0": "int4"}, compile=compile))
+    assert (report.swapped, report.covered) == ({"0": "int4", "1": "int8"}, 1)
+    indices = torch.randint(37, (3, 4))
+    assert_close(model(indices), model[1](2 * expected[indices]))
+    assert model[0].weight.held.floats is None
+    assert summary(model).fallbacks == {}
+    assert torch.equal(copy.deepcopy(model).state_dict()["0.weight"], expected)
+
+
+def test_a_table_that_is_given_packed_stays_so():
+    model = nn.ModuleList([nn.Embedding(9, 32), nn.Embedding(9, 32, max_norm=1)])
+    packed = tm.pack(torch.randn(32, 9), "int8")
+    accelerate(model, {"0.weight": packed, "1.weight": packed})
+    assert summary(model).swapped == {"0": "int8"}
+    assert torch.equal(model[0](torch.arange(9)), model[1].weight)
+    with pytest.raises(ValueError, match="nothing can be swapped"):
+        accelerate(model, {"1": "int8"})  # it writes to its table

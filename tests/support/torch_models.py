@@ -56,12 +56,15 @@ LAYERS = {
 }
 
 
+_DECODERS = "llama", "gpt2", "mixtral", "qwen3_moe", "gpt_oss"
+
+
 def tiny(kind, **sizes):
     import transformers
 
     config = transformers.AutoConfig.for_model(kind, **sizes)
     auto = (
-        transformers.AutoModelForCausalLM if kind in ("llama", "gpt2") else transformers.AutoModel
+        transformers.AutoModelForCausalLM if kind in _DECODERS else transformers.AutoModel
     )
     return auto.from_config(config).eval()
 

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.dtypes import FLOAT64, INT64, DType
+from ..core.expression import Expression
 from ..core.formula import MEMORY, NUMBER, PACKED, POSITION, Source, Sweep, Term
 from ..core.layout import Layout
 from ..dispatch.lowering.attention import attending
 from ..dispatch.lowering.convolution import convolution
+from ..dispatch.lowering.grouped import grouping
 from ..dispatch.lowering.operation import Operation
 from ..dispatch.lowering.product import MATMUL
 from ..dispatch.request import Request
@@ -68,6 +70,8 @@ class Lowering:
             tensor = self._formula(node, shape, inputs, target)
         elif operation == "look_up":
             tensor = self._look_up(inputs[0], inputs[1], target or self._new(node.dtype, shape))
+        elif operation == "grouped":
+            tensor = self._grouped(node.options, inputs, target or self._new(node.dtype, shape))
         elif operation == "assemble":
             tensor = target or self._new(node.dtype, shape, *inputs)
             for piece, places in zip(inputs, self.known(node.options), strict=True):
@@ -147,6 +151,14 @@ class Lowering:
         formula = Term("read", indices.layout.dtype, (0,)), Term("gather", dtype, (1, 0))
         sources = Source(MEMORY, indices.layout), Source(PACKED, table.layout, 1)
         self._launch(Sweep(formula, shape, (), result.layout, sources), result, indices, table)
+        return result
+
+    def _grouped(self, precision: str | None, inputs: list[Tensor], result: Tensor) -> Tensor:
+        a, stack, which = map(self._stored, inputs)
+        forms = [_form(x.kind, x.layout) for x in (a, stack, result, which)]
+        operation = grouping("grouped_matmul", len(which.layout.shape))
+        options = None, None, precision, Expression(), (forms[3],), ("which",)
+        self._launch(Request(operation, *forms[:3], *options), a, stack, result, which)  # type: ignore[call-arg]
         return result
 
     def _contraction(

@@ -192,6 +192,11 @@ def product(a: Node, b: Node, precision: str | None = None) -> Node:
     return Node("product", (a, b), shape, a.dtype, Contraction((), precision))
 
 
+def grouped(a: Node, stack: Node, which: Node, precision: str | None = None) -> Node:
+    """As `tilemul.grouped_matmul`."""
+    return Node("grouped", (a, stack, which), (*which.shape, stack.shape[-1]), a.dtype, precision)
+
+
 def convolution(x: Node, w: Node, shape: Shape, precision: str | None, *settings: Any) -> Node:
     """`settings` are the stride, the padding before and after, the dilation and the groups."""
     return Node("convolution", (x, w), shape, x.dtype, Contraction(settings, precision))

@@ -7,12 +7,16 @@ from torch import nn
 
 from ..report import text
 from .compiling import fallbacks_of
-from .layers import Swapped, format_of, kind_of
+from .layers import Swapped, format_of, kind_of, weight_names
 from .survey import Survey
 
 
 def was_skipped(module: Any) -> bool:
     return "skipped_by_tilemul" in vars(module) and not format_of(module)
+
+
+def _held_names(module: Any) -> list[str]:
+    return ["bias", *(x + end for x in weight_names(module) for end in ("", "_bias"))]
 
 
 class Summary(text.Shown):
@@ -28,11 +32,13 @@ class Summary(text.Shown):
         for name, module in survey.modules.items():
             if format := format_of(module):
                 self.swapped[name] = format
-                held |= {id(module._parameters.get(x)) for x in ("weight", "bias")}
+                held |= {id(module._parameters.get(x)) for x in _held_names(module)}
             elif kind_of(type(module)):
                 was_swapped = isinstance(module, Swapped)
                 usual = "its weight was replaced or shared" if was_swapped else "not accelerated"
                 self.left[name] = survey.reasons.get(name, usual)
+            elif id(module._parameters.get("weight")) in survey.tables:
+                self.left[name] = "an embedding is packed only if weights names it"
             elif any(x is not None for x in module._parameters.values()):
                 self.left[name] = f"tilemul has no {type(module).__name__}"
         self.fallbacks: dict[str, int] = dict(fallbacks_of(model))

@@ -10,12 +10,20 @@ import torch
 from torch import nn
 
 from .. import pickles
-from . import operators, private
+from . import experts, operators, private
 from .operators import Layer
 from .parameter import PackedWeight
 from .values import FLOATS, Form, Values, obstacle
 
 _CONV1D = "transformers.pytorch_utils", "Conv1D"
+# In their order. The interface and gpt-oss have their own names for the last two.
+_EXPERTS_ARGUMENTS = (
+    "hidden_states",
+    "top_k_index",
+    "router_indices",
+    "top_k_weights",
+    "routing_weights",
+)
 
 
 def kind_of(cls: type) -> type | None:
@@ -23,7 +31,29 @@ def kind_of(cls: type) -> type | None:
     for kind in cls.__mro__:
         if kind in (nn.Linear, nn.Conv1d, nn.Conv2d) or (kind.__module__, kind.__name__) == _CONV1D:
             return kind
+        if _home_of(vars(kind).get("forward")) == experts.INTERFACE:
+            return kind
     return None
+
+
+def _home_of(method: Any) -> str | None:
+    """The module that a function was written in."""
+    return getattr(method, "__globals__", {}).get("__name__")
+
+
+def is_experts(cls: type) -> bool:
+    return _home_of(getattr(kind_of(cls), "forward", None)) == experts.INTERFACE
+
+
+def weight_names(module: Any) -> tuple[str, ...]:
+    return experts.names_of(module) if is_experts(type(module)) else ("weight",)
+
+
+def form_of(module: Any, tensor: Any) -> Form:
+    """That of a module's tensor, as it would be packed."""
+    if is_experts(type(module)):
+        return Form.of(tensor, module.is_transposed, True)
+    return Form.of(tensor, has_inputs_first(type(module)), False)
 
 
 def has_inputs_first(cls: type) -> bool:
@@ -34,14 +64,12 @@ def stock_methods(cls: type) -> dict[str, Any]:
     """What computes such a layer, as its library wrote it. One that is patched is None."""
     kind = kind_of(cls) or nn.Embedding
     methods = {x: getattr(kind, x) for x in ("forward", "_conv_forward") if hasattr(kind, x)}
-    return {
-        name: x if getattr(x, "__globals__", {}).get("__name__") == kind.__module__ else None
-        for name, x in methods.items()
-    }
+    home = experts.INTERFACE if is_experts(kind) else kind.__module__
+    return {name: x if _home_of(x) == home else None for name, x in methods.items()}
 
 
 class Swapped(nn.Module):
-    """Holds a `PackedWeight`. An embedding that is tied to a swapped layer needs no more."""
+    """Holds a `PackedWeight`. An embedding needs no more."""
 
     tilemul_original: type
 
@@ -94,9 +122,12 @@ class Swapped(nn.Module):
 
 def format_of(module: Any) -> str | None:
     """That of the values that tilemul holds for a module, if it holds any."""
-    weight = module._parameters.get("weight")
-    packed = isinstance(module, Swapped) and type(weight) is PackedWeight and weight.held.settle()
-    return (packed.format or packed.dtype) if packed else None
+    weights = map(
+        module._parameters.get, weight_names(module) if isinstance(module, Swapped) else ()
+    )
+    packed = [type(x) is PackedWeight and x.held.settle() for x in weights]
+    formats = dict.fromkeys(x.format or x.dtype for x in packed if x)
+    return ", ".join(formats) if formats and all(packed) else None
 
 
 def _converted(weight: Any, convert: Callable[[Any], Any]) -> Any:
@@ -105,11 +136,11 @@ def _converted(weight: Any, convert: Callable[[Any], Any]) -> Any:
         grad, new = weight.grad, convert(weight)
         if new is weight:
             return weight
-        if obstacle(new):
+        if obstacle(new, weight.held.form.is_stack):
             return nn.Parameter(new, weight.requires_grad)
         if type(new) is PackedWeight:
             new = new.data
-        packed, form = weight.held.settle(), Form.of(new, weight.inputs_first)
+        packed, form = weight.held.settle(), weight.held.form.like(new)
         is_same = packed and packed.format and torch.equal(new, weight.to(new, copy=True))
         held = Values(form, packed.to(new.device)) if is_same else Values(form, None, new.detach())
         del new
@@ -127,7 +158,9 @@ class SwappedLayer(Swapped):
 
     def forward(self, input: Any) -> Any:
         weight: Any = self._parameters.get("weight")
-        if isinstance(weight, PackedWeight) and _can_take(self, input, weight):
+        if isinstance(weight, PackedWeight) and _can_take(
+            self, input, weight, self.tilemul_inputs_first
+        ):
             try:
                 return _forward(self, input, weight)
             except (TypeError, ValueError):
@@ -140,7 +173,32 @@ class _SwappedConv1D(SwappedLayer):
         return super().forward(x)
 
 
-def _can_take(module: Any, x: Any, weight: Any) -> bool:
+class _SwappedExperts(SwappedLayer):
+    def forward(self, *arguments: Any, **named: Any) -> Any:
+        given = [*arguments, *(named[x] for x in _EXPERTS_ARGUMENTS if x in named)]
+        if len(given) == len(arguments) + len(named) == 3 and _can_route(self, *given):
+            try:
+                return experts.forward(self, *given)
+            except (TypeError, ValueError, IndexError):
+                pass  # as for a layer. Some experts skip an index that is out of range.
+        return super(SwappedLayer, self).forward(*arguments, **named)
+
+
+def _can_route(module: Any, x: Any, which: Any, shares: Any) -> bool:
+    for name in experts.names_of(module):
+        weight = module._parameters.get(name)
+        if not isinstance(weight, PackedWeight) or not _can_take(
+            module, x, weight, module.is_transposed
+        ):
+            return False
+        is_training = module.training and weight.requires_grad and torch.is_grad_enabled()
+        if is_training and not torch.compiler.is_compiling() and weight.held.is_written:
+            return False  # packing after each of an optimiser's steps would cost more than it saves
+    is_whole = not getattr(module, "_is_expert_parallel", False)
+    return bool(is_whole and x.is_cpu and x.ndim == which.ndim == 2 and which.shape == shares.shape)
+
+
+def _can_take(module: Any, x: Any, weight: Any, inputs_first: bool) -> bool:
     """Whether tilemul would compute what the module's own `forward` does."""
     cls = type(module)
     for name, method in cls.tilemul_stock:
@@ -156,7 +214,7 @@ def _can_take(module: Any, x: Any, weight: Any) -> bool:
         and x.dtype in FLOATS
         and x.layout == torch.strided
         and not x.is_nested
-        and weight.inputs_first == cls.tilemul_inputs_first
+        and weight.inputs_first == inputs_first
         and "_conv_forward" not in module.__dict__
         and not private.is_transformed()
     )
@@ -243,6 +301,7 @@ class _Differentiable(torch.autograd.Function):
 def swapped_class(original: type) -> type:
     inputs_first = has_inputs_first(original)
     base = _SwappedConv1D if inputs_first else SwappedLayer if kind_of(original) else Swapped
+    base = _SwappedExperts if is_experts(original) else base
     facts = {
         "tilemul_original": original,
         "tilemul_stock": tuple(stock_methods(original).items()),

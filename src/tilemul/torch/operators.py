@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..core.formats import Array
+from ..core.formats import Array, Weights
 from ..cpu.runtime import pool
 from ..dispatch.lowering.convolution import convolution
 from ..dispatch.lowering.operation import Operation
@@ -113,11 +113,17 @@ def _(x: Any, weight: Any, bias: Any, data: Any, description: str, *fields: Any)
 
 def _shape(description: str, inputs_first: bool) -> tuple[int, ...]:
     held = weights_of(description)
-    return held.filter or (held.shape if inputs_first else held.shape[::-1])
+    return held.shape if inputs_first else outputs_first(held)
+
+
+def outputs_first(held: Weights) -> tuple[int, ...]:
+    """The shape that `unpacked` gives."""
+    return held.filter or (*held.stack, held.n, held.k)
 
 
 def unpacked(packed: Packed, rows: Any = None) -> Any:
-    """A filter, or a matrix's columns as rows. They are on the CPU, unless `rows` are on a GPU."""
+    """A filter, or each matrix's columns as rows. They are on the CPU, unless `rows` are on a
+    GPU."""
     if rows is not None and rows.is_cuda and packed.device.is_cuda and len(packed.shape) == 2:
         inside = (rows >= 0) & (rows < packed.shape[1])  # which the host does not wait to see
         torch._assert_async(inside.all(), "index out of range in self")
@@ -125,7 +131,7 @@ def unpacked(packed: Packed, rows: Any = None) -> Any:
     if rows is not None and ((rows < 0) | (rows >= packed.shape[1])).any():
         raise IndexError("index out of range in self")
     values = packed.unpack(None if rows is None else rows.cpu().numpy())
-    return as_tensor(values if values.ndim > 2 else values.T)
+    return as_tensor(values if packed._weights.filter else values.mT)
 
 
 @torch.library.custom_op("tilemul::unpack", mutates_args=())

@@ -9,10 +9,11 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import pickles
 from ..weights.packed import Packed
-from . import operators, private
+from . import experts, operators, private  # noqa: F401  # `experts` defines an operator
 from .values import Form, TracedValues, Values
 
 _aten = torch.ops.aten
+_OWN_OPERATORS = torch.ops.tilemul.layer.default, torch.ops.tilemul.experts.default
 _lenders = WeakTensorKeyDictionary()  # so that `.data` that is put back brings its format along
 
 
@@ -36,7 +37,7 @@ class PackedWeight(torch.Tensor):
     outward_form: str  # all of `held.form`, in one value that Dynamo can guard cheaply
 
     def __new__(cls, held: Values | TracedValues) -> Any:
-        shape, strides, dtype, device, inputs_first = held.form
+        shape, strides, dtype, device, inputs_first, _ = held.form
         self = private.make_wrapper(cls, shape, strides, dtype=dtype, device=device, storage_size=0)
         private.forbid_address(self)
         self.held, self.inputs_first, self.outward_form = held, inputs_first, str(held.form)
@@ -111,7 +112,7 @@ class PackedWeight(torch.Tensor):
     def data(self, tensor: Any) -> None:
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
             raise TypeError("a packed weight's data must be a dense tensor")
-        form = Form.of(tensor, self.inputs_first)
+        form = self.held.form.like(tensor)
         lender = tensor.held if type(tensor) is PackedWeight else _lenders.get(tensor)
         if lender and lender.form == form and tensor.data.is_set_to(lender.lend()):
             self.hold(lender)
@@ -131,12 +132,12 @@ class PackedWeight(torch.Tensor):
         return self.held.in_graph()[0]
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["bytes"], (self.held.in_graph()[1], self.inputs_first, self.dtype)
+        return ["bytes"], (self.held.in_graph()[1], self.dtype, *self.held.form[-2:])
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Any], facts: Any, shape: Any, strides: Any) -> Any:
-        (description, inputs_first, dtype), data = facts, inner["bytes"]
-        form = Form(shape, strides, dtype, data.device, inputs_first)
+        (description, dtype, *order), data = facts, inner["bytes"]
+        form = Form(shape, strides, dtype, data.device, *order)
         return PackedWeight(TracedValues(form, data, description))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -146,7 +147,7 @@ class PackedWeight(torch.Tensor):
         values = held.settle() or held.lend()
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         facts = self.inputs_first, like, self.stride(), self.requires_grad, attributes_of(self)
-        return pickles.weight, (values, *facts)
+        return pickles.weight, (values, *facts, *[True] * held.form.is_stack)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if not isinstance(self, nn.Parameter):
@@ -184,10 +185,10 @@ def _without_floats(function: Any, first: Any = None, *rest: Any) -> Any:
     if function in (_aten.detach.default, _aten.alias.default):
         with torch.inference_mode(first.is_inference()):
             return PackedWeight(first.held)
-    if function is torch.ops.tilemul.layer.default and type(rest[0]) is PackedWeight:
+    if function in _OWN_OPERATORS and type(rest[0]) is PackedWeight:
         data, description = rest[0].held.in_graph()
         if description:
-            return operators.traced(first, None, rest[1], data, description, *rest[4:])
+            return function(first, None, rest[1], data, description, *rest[4:])
     if function is _aten.embedding.default and type(first) is PackedWeight:
         indices = rest[0]
         is_plain = not indices.is_nested and indices.dtype in (torch.int32, torch.int64)
@@ -224,13 +225,15 @@ def holding(held: Values, requires_grad: bool) -> Any:
     return weight
 
 
-def parameter(values: Any, inputs_first: bool, like: Any, strides: Any, requires_grad: bool) -> Any:
+def parameter(
+    values: Any, inputs_first: bool, like: Any, strides: Any, requires_grad: bool, is_stack: bool
+) -> Any:
     """What `pickles.weight` makes."""
     if type(values) is not Packed:
-        return holding(Values(Form.of(values, inputs_first), None, values), requires_grad)
-    shape = values.shape if inputs_first or len(values.shape) > 2 else values.shape[::-1]
+        return holding(Values(Form.of(values, inputs_first, is_stack), None, values), requires_grad)
+    shape = values.shape if inputs_first else operators.outputs_first(values._weights)
     strides = strides or torch.empty(shape, device="meta").stride()
-    form = Form(shape, strides, like.dtype, like.device, inputs_first)
-    if like.is_meta or not private.CAN_WRAP:
+    form = Form(shape, strides, like.dtype, like.device, inputs_first, is_stack)
+    if like.is_meta or (is_stack and like.is_cuda) or not private.CAN_WRAP:
         return nn.Parameter(form.filled(operators.unpacked(values)), requires_grad)
     return holding(Values(form, values.to(like.device)), requires_grad)

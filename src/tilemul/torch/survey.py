@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from . import private
-from .layers import has_inputs_first, kind_of, stock_methods
+from .layers import form_of, is_experts, kind_of, stock_methods, weight_names
 from .parameter import PackedWeight
 from .values import obstacle
 
 Owners = list[tuple[str, Any]]  # the modules that share a weight, with their names
+# A module with two weights, as experts have, goes by the name of each.
 
 
 class Survey:
@@ -22,8 +23,10 @@ class Survey:
         self.tensors |= model.named_buffers(remove_duplicate=False)
         owners = defaultdict(list)
         for name, module in self.modules.items():
-            for parameter in filter(torch.is_tensor, module._parameters.values()):
-                owners[id(parameter)].append((name, module))
+            for leaf, parameter in module._parameters.items():
+                is_one_of_two = leaf != "weight" and leaf in weight_names(module)
+                place = f"{name}.{leaf}".lstrip(".") if is_one_of_two else name
+                owners[id(parameter)] += [(place, module)] * torch.is_tensor(parameter)
         overlapping = _overlapping(self.tensors.values())
         attention = (x for x in self.modules.values() if isinstance(x, nn.MultiheadAttention))
         excluded = {x.out_proj: "its parent uses its weight directly" for x in attention}
@@ -41,21 +44,40 @@ class Survey:
 
         self.reasons: dict[str, str] = {}
         self.chosen: dict[int, Owners] = {}  # by the identity of the weight
+        self.tables: dict[int, Owners] = {}  # embeddings that only `choose` adds to those
         for name, module in self.modules.items():
             if not kind_of(type(module)):
                 continue
-            key = id(module._parameters.get("weight"))
+            weights = list(map(module._parameters.get, weight_names(module)))
             unfit = [
-                x for x, other in owners[key] if own_reason(other) or not _can_share(module, other)
+                x
+                for weight in weights
+                for x, other in owners[id(weight)]
+                if own_reason(other) or not _can_share(module, other, weight)
             ]
             if reason := own_reason(module):
                 self.reasons[name] = reason
             elif unfit:
                 self.reasons[name] = f"its weight is also that of {unfit[0] or 'the model'}"
-            elif key in overlapping:
+            elif overlapping.intersection(map(id, weights)):
                 self.reasons[name] = "its weight shares memory with another tensor"
             else:
-                self.chosen[key] = owners[key]
+                self.chosen |= {id(x): owners[id(x)] for x in weights}
+
+        def is_free(module: nn.Module, weight: Any) -> bool:
+            """It may have its own `forward`, since only its weight changes."""
+            is_allowed = _is_table(module, weight) and module not in excluded
+            return is_allowed and not _weights_objection(module)
+
+        for weight in self.tensors.values():
+            sharing = owners[key := id(weight)]
+            if sharing and key not in overlapping and all(is_free(x, weight) for _, x in sharing):
+                (self.chosen if type(weight) is PackedWeight else self.tables)[key] = sharing
+
+    def choose(self, tensor: Any) -> None:
+        """Has an embedding's table packed too, if it is one."""
+        if owners := self.tables.pop(id(tensor), None):
+            self.chosen[id(tensor)] = owners
 
 
 def _objection(module: nn.Module) -> str:
@@ -64,7 +86,15 @@ def _objection(module: nn.Module) -> str:
     methods = stock_methods(own) | {x: getattr(nn.Module, x) for x in ("__call__", "_call_impl")}
     if any(x in vars(module) or getattr(own, x) is not stock for x, stock in methods.items()):
         return "it has its own forward"
-    weight = module._parameters.get("weight")
+    return _weights_objection(module)
+
+
+def _weights_objection(module: nn.Module) -> str:
+    weights = map(module._parameters.get, weight_names(module))
+    return next(filter(None, (_weight_objection(module, x) for x in weights)), "")
+
+
+def _weight_objection(module: nn.Module, weight: Any) -> str:
     if weight is None or nn.utils.parametrize.is_parametrized(module):
         return "its weight or bias is computed"
     if type(weight) not in (nn.Parameter, PackedWeight):
@@ -73,16 +103,21 @@ def _objection(module: nn.Module) -> str:
         return "its weight has hooks"
     if not private.CAN_WRAP:
         return "this version of PyTorch cannot hold it packed"
-    return obstacle(weight, ("cpu", "cuda", "meta"))  # an empty one can be given values
+    if (is_stack := is_experts(type(module))) and weight.ndim != 3:
+        return "its weight is no stack of matrices"
+    return obstacle(weight, is_stack, ("cpu", "cuda", "meta"))  # an empty one can be given values
 
 
-def _can_share(layer: nn.Module, other: nn.Module) -> bool:
-    if other._parameters.get("weight") is not layer.weight:
+def _can_share(layer: nn.Module, other: nn.Module, weight: Any) -> bool:
+    if not any(other._parameters.get(x) is weight for x in weight_names(other)):
         return False
-    if has_inputs_first(type(layer)) != has_inputs_first(type(other)):
-        return False
-    is_table = isinstance(other, nn.Embedding) and other.max_norm is None
-    return is_table or bool(kind_of(type(other)))
+    is_alike = form_of(layer, weight) == form_of(other, weight)
+    return is_alike and (_is_table(other, weight) or bool(kind_of(type(other))))
+
+
+def _is_table(module: nn.Module, weight: Any) -> bool:
+    is_own = isinstance(module, nn.Embedding) and module._parameters.get("weight") is weight
+    return is_own and module.max_norm is None
 
 
 def _adapters(model: nn.Module) -> Iterator[nn.Module]:

@@ -16,11 +16,11 @@ from ..weights.codes import format_name
 from ..weights.pack import PACK_FORMATS
 from ..weights.packed import PLAIN_FORMATS, Packed
 from .compiling import compile_in_place
-from .layers import Swapped, has_inputs_first, kind_of, swapped_class
-from .operators import as_tensor
+from .layers import Swapped, form_of, kind_of, swapped_class, weight_names
+from .operators import as_tensor, unpacked
 from .parameter import PackedWeight, attributes_of, holding
 from .survey import Owners, Survey, is_dense
-from .values import Form, Values, packed_from
+from .values import Values, packed_from
 
 
 def accelerate(
@@ -82,8 +82,13 @@ def _swap_all(survey: Survey, weights: Any, precision: str | None) -> None:
                 f"{name!r} is on the meta device, and weights gives it no values; pass a whole "
                 "checkpoint, or load the model with tilemul.transformers.TilemulConfig"
             )
+    weights = {id(x): x for x in survey.tensors.values()}
     packed = [
-        (owners, _packed(owners, formats, given.pop(key, (None, None))[1]))
+        (
+            owners,
+            weights[key],
+            _packed(owners, weights[key], formats, given.pop(key, (None, None))[1]),
+        )
         for key, owners in survey.chosen.items()
     ]
     values = [(tensor, _values_for(tensor, value)) for tensor, value in given.values()]
@@ -95,12 +100,13 @@ def _swap_all(survey: Survey, weights: Any, precision: str | None) -> None:
             _fill(survey, tensor, value)
         else:
             tensor.detach().copy_(value)
-    for owners, held in packed:
-        weight = _replaced(owners[0][1].weight, held)
+    for owners, old, held in packed:
+        weight = _replaced(old, held)
         for _, module in owners:
             if not isinstance(module, Swapped):
                 module.__class__ = swapped_class(module.__class__)
-            module._parameters["weight"] = weight
+            names = [x for x in weight_names(module) if module._parameters[x] is old]
+            module._parameters.update(dict.fromkeys(names, weight))
             if precision:
                 module.tilemul_precision = precision
 
@@ -129,8 +135,11 @@ def _read(survey: Survey, weights: Any) -> tuple[dict[str, Any], dict[int, tuple
         module, _, leaf = (name, "", "weight") if is_module else name.rpartition(".")
         if not isinstance(value, Packed | np.ndarray | torch.Tensor):
             format = None if value is None else format_name(value, PACK_FORMATS)
-            if leaf != "weight":
+            if leaf not in ("weight", *weight_names(survey.modules[module])):
                 raise ValueError(f"weights gives {name!r} a format, which only a weight can have")
+            if format and is_mapping:
+                survey.choose(survey.modules[module]._parameters.get(leaf))
+            module = module if leaf == "weight" else name
             if formats.setdefault(module, format) != format:
                 raise ValueError(f"weights gives {module!r} two formats")
             continue
@@ -141,10 +150,12 @@ def _read(survey: Survey, weights: Any) -> tuple[dict[str, Any], dict[int, tuple
             raise ValueError(f"weights gives {name!r} a tensor on the meta device, which is empty")
         shape = tuple(value.shape)
         if type(value) is Packed:
-            turned = len(shape) == 2 and not has_inputs_first(type(survey.modules[module]))
-            shape = shape[::-1] if turned else shape
-            if id(tensor) not in survey.chosen:
-                value = value.unpack().T if turned else value.unpack()
+            if value.format:
+                survey.choose(tensor)
+            form = form_of(survey.modules[module], tensor)
+            shape = form.shape_of(value)
+            if id(tensor) not in survey.chosen or not form.fits(value):
+                value = form.turned(unpacked(value))
         if shape != tensor.shape:
             raise ValueError(
                 f"weights gives {name!r} the shape {shape}, and it has {tuple(tensor.shape)}"
@@ -182,7 +193,7 @@ def _check_effect(survey: Survey, formats: Iterable[str]) -> None:
 
 
 def _subject(owners: Owners) -> str:
-    name = next(name for name, module in owners if kind_of(type(module)))
+    name = next((name for name, module in owners if kind_of(type(module))), owners[0][0])
     return f"the weight of {name or 'the model'!r}"
 
 
@@ -196,10 +207,9 @@ def _format(owners: Owners, formats: dict[str, Any], value: Any = None) -> Any:
     return formats[max(exact or containers, key=len)] if containers else None
 
 
-def _packed(owners: Owners, formats: dict[str, Any], value: Any) -> Values:
-    module = next(module for _, module in owners if kind_of(type(module)))
-    weight, format = module.weight, _format(owners, formats, value)
-    form = Form.of(weight, has_inputs_first(type(module)))._replace(device=_home(weight))
+def _packed(owners: Owners, weight: Any, formats: dict[str, Any], value: Any) -> Values:
+    format = _format(owners, formats, value)
+    form = form_of(owners[0][1], weight)._replace(device=_home(weight))
     if value is None and type(weight) is PackedWeight and weight.held.form == form:
         earlier = weight.held.settle()
         if earlier and format in (None, earlier.format):
@@ -208,7 +218,7 @@ def _packed(owners: Owners, formats: dict[str, Any], value: Any) -> Values:
         try:
             values = weight.held.read() if type(weight) is PackedWeight else weight.detach()
             values = values if value is None else _values_for(weight, value)
-            value = packed_from(values, form.inputs_first, format)
+            value = packed_from(values, form, format)
         except ValueError as error:
             raise ValueError(f"{_subject(owners)} {str(error).partition(' ')[2]}") from None
     return Values(form, value.to(form.device))

@@ -20,9 +20,13 @@ from .storage import describe, to_bytes
 FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
 
 
-def obstacle(tensor: Any, devices: tuple[str, ...] = ("cpu", "cuda")) -> str:
+def obstacle(tensor: Any, is_stack: bool, devices: tuple[str, ...] = ("cpu", "cuda")) -> str:
     """Why a weight cannot be packed, if it cannot."""
-    if tensor.device.type not in devices or tensor.dtype not in FLOATS:
+    if (
+        tensor.device.type not in devices
+        or (is_stack and tensor.is_cuda)
+        or tensor.dtype not in FLOATS
+    ):
         return f"its weight is {tensor.dtype} on {tensor.device}"
     if tensor.layout != torch.strided or tensor.ndim not in (2, 3, 4):
         return "its weight is no dense matrix or filter"
@@ -32,12 +36,10 @@ def obstacle(tensor: Any, devices: tuple[str, ...] = ("cpu", "cuda")) -> str:
     return "its weight is broadcast" if repeats else ""
 
 
-def packed_from(
-    tensor: Any, inputs_first: bool, format: str | None, group: int | None = None
-) -> Packed:
-    if tensor.ndim > 2:
+def packed_from(tensor: Any, form: "Form", format: str | None, group: int | None = None) -> Packed:
+    if tensor.ndim > 2 and not form.is_stack:
         return pack_filter(tensor, format, group=group)
-    return pack(tensor if inputs_first else tensor.T, format, group=group)
+    return pack(tensor.mT if form.is_turned else tensor, format, group=group)
 
 
 def _same_bits(a: Any, b: Any) -> bool:
@@ -52,18 +54,40 @@ class Form(NamedTuple):
     strides: tuple[int, ...]
     dtype: Any
     device: Any
-    inputs_first: bool  # whether it is a matrix (K, N), as in Transformers' Conv1D
+    inputs_first: bool  # whether its matrices are (K, N), as in Transformers' Conv1D
+    is_stack: bool  # whether its three axes are experts' matrices, and no filter
 
     @classmethod
-    def of(cls, tensor: Any, inputs_first: bool) -> "Form":
+    def of(cls, tensor: Any, inputs_first: bool, is_stack: bool) -> "Form":
         facts = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
-        return cls(*facts, inputs_first and tensor.ndim == 2)
+        is_stack = is_stack and tensor.ndim == 3
+        return cls(*facts, inputs_first and tensor.ndim == 2 + is_stack, is_stack)
+
+    def like(self, tensor: Any) -> "Form":
+        """That of another tensor in the same place."""
+        return self.of(tensor, self.inputs_first, self.is_stack)
+
+    @property
+    def is_turned(self) -> bool:
+        """Whether its matrices are the transposes of the packed ones."""
+        return len(self.shape) == 2 + self.is_stack and not self.inputs_first
+
+    def shape_of(self, packed: Packed) -> tuple[int, ...]:
+        """Of such weights, as a tensor in this place."""
+        return packed.shape if self.inputs_first else operators.outputs_first(packed._weights)
+
+    def turned(self, unpacked: Any) -> Any:
+        return unpacked.mT if self.inputs_first else unpacked
+
+    def fits(self, packed: Packed) -> bool:
+        """Whether it could be held as such weights, if the sizes agree."""
+        return bool(packed._weights.stack) == self.is_stack
 
     def filled(self, unpacked: Any) -> Any:
         result = unpacked.new_empty_strided(
             self.shape, self.strides, dtype=self.dtype, device=self.device
         )
-        return result.copy_(unpacked.T if self.inputs_first else unpacked)
+        return result.copy_(self.turned(unpacked))
 
 
 class Values:
@@ -130,7 +154,7 @@ class Values:
         with self._lock, private.unobserved():
             if self.floats is None:
                 return self.packed
-            if obstacle(self.floats) or self._is_foreign or self.is_shared:
+            if obstacle(self.floats, self.form.is_stack) or self._is_foreign or self.is_shared:
                 return None
             # This comes first, or a write just before the last holder lets go would be missed.
             is_free = private.is_alone(self.floats)
@@ -140,7 +164,7 @@ class Values:
                 is_watched = self._watch_again()
                 if self._has_changed():
                     self._copy = self.floats if is_free else self.floats.clone()
-                    self.packed = packed_from(self._copy, self.form.inputs_first, None)
+                    self.packed = packed_from(self._copy, self.form, None)
                 if is_watched:
                     self._copy = None
             if is_free:
@@ -178,9 +202,8 @@ class Values:
                 return
             if (floats := self.floats) is None or not self._has_changed():
                 return
-            inputs_first = self.form.inputs_first
             try:
-                self.packed = packed_from(floats, inputs_first, before.format, before.group)
+                self.packed = packed_from(floats, self.form, before.format, before.group)
             except ValueError:  # they do not fit it, and stay exact
                 return
             self._copy = self._unpacked()

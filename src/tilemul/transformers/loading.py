@@ -21,7 +21,7 @@ from ..files.common import Part, blaming
 from ..files.shards import parts_of
 from ..files.snapshot import Snapshot
 from ..torch import accelerate
-from ..torch.layers import has_inputs_first
+from ..torch.layers import form_of
 from ..torch.operators import unpacked
 from ..torch.parameter import PackedWeight, holding
 from ..torch.survey import Survey
@@ -94,7 +94,7 @@ class Loading(ConversionOps):
             shape = stored.shape
             if self.is_saved or shape is None:  # reading checks a saved tensor's bytes
                 if type(value := stored.read()) is Packed:
-                    self.ready[own], shape = value, self._shape_of(own, value)
+                    self.ready[own], shape = value, self._form(own).shape_of(value)
             if shape is not None and not is_converted:
                 self._check_shape(own, shape)
 
@@ -106,12 +106,8 @@ class Loading(ConversionOps):
     def _blaming(self, name: str) -> AbstractContextManager[None]:
         return blaming(*self.sources.get(name, (self.first, name)))
 
-    def _inputs_first(self, name: str) -> bool:
-        return has_inputs_first(type(self.survey.modules[name.rpartition(".")[0]]))
-
-    def _shape_of(self, name: str, packed: Packed) -> tuple[int, ...]:
-        is_turned = len(packed.shape) == 2 and not self._inputs_first(name)
-        return packed.shape[::-1] if is_turned else packed.shape
+    def _form(self, name: str) -> Form:
+        return form_of(self.survey.modules[name.rpartition(".")[0]], self.expected[name])
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
         if shape == (wanted := tuple(self.expected[name].shape)):
@@ -142,8 +138,7 @@ class Loading(ConversionOps):
     def _weight(self, name: str, tensor: Any) -> Any:
         """None for a second copy of a tied weight, which Transformers would compare in floats."""
         empty, packed = self.expected[name], self.ready.pop(name, None)
-        form = Form.of(empty, self._inputs_first(name))
-        form = form._replace(dtype=tensor.dtype, device=tensor.device)
+        form = self._form(name)._replace(dtype=tensor.dtype, device=tensor.device)
         if packed is None:
             self._check_shape(name, tuple(tensor.shape))
             if name in self.refused:
@@ -152,10 +147,10 @@ class Loading(ConversionOps):
             group = self.config.group if format in QUANTISERS else None
             with self._blaming(name):
                 try:
-                    packed = packed_from(tensor, form.inputs_first, format, group)
+                    packed = packed_from(tensor, form, format, group)
                 except ValueError as error:
                     raise ValueError(f"it {str(error).partition(' ')[2]}") from None
-        elif id(empty) not in self.formats:
+        elif id(empty) not in self.formats | self.survey.tables or not form.fits(packed):
             return form.filled(unpacked(packed))
         earlier = self.done.setdefault(id(empty), packed)
         if earlier is not packed and name in self._tied and _are_equal(earlier, packed):
@@ -181,10 +176,16 @@ class Loading(ConversionOps):
                 if is_needed and not re.search(ignored, name):
                     with self._blaming(name):
                         raise ValueError("the model needs it, and the checkpoint lacks it")
-            elif self.wants(name) and type(x) is not PackedWeight and self.formats[id(self.expected[name])]:
+            elif (
+                self.wants(name)
+                and type(x) is not PackedWeight
+                and self.formats[id(self.expected[name])]
+            ):
                 # It came out of one stored tensor together with a weight that is skipped.
                 formats[name] = self.formats[id(self.expected[name])]
-        accelerate(self.model, formats, self.config.precision, self.skip, compile=self.config.compile)
+        accelerate(
+            self.model, formats, self.config.precision, self.skip, compile=self.config.compile
+        )
         for name, precision in self.config.precisions.items():
             for own in self._own([name]):
                 self.model.get_submodule(own).tilemul_precision = precision

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ...graph import nodes
 from ...graph.nodes import Node
 from ..parameter import PackedWeight
-from . import movement, pointwise, products, reductions  # noqa: F401  # they fill RULES
+from . import movement, pointwise, products, reductions, routing  # noqa: F401  # they fill RULES
 from .rules import RULES, Like
 from .schedule import Schedule
 from .stages import TYPES
@@ -33,7 +33,12 @@ _TOLD = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocki
 _QUESTIONS = "prim.", "sym_", "is_", "_has_compatible", "_assert_tensor_metadata"
 # Their decompositions round in other places than they do, which can change an index.
 _ROUNDED_OTHERWISE = "linspace", "logspace", "grid_sampler_2d"
-_TAKE_PACKED = {"tilemul.layer": 1, "linear": 1, "embedding": 0}  # as which argument
+_TAKE_PACKED = {
+    "tilemul.layer": 1,
+    "tilemul.experts": 1,
+    "linear": 1,
+    "embedding": 0,
+}  # as which argument
 
 
 class Uncapturable(Exception):
@@ -122,7 +127,7 @@ class Capture(TorchDispatchMode):
             if packed:
                 node = nodes.given(packed.shape, TYPES[real.dtype], is_packed=True)
                 self.schedule.given(node, held, True)
-                storage.node = node if real.inputs_first or real.ndim > 2 else nodes.transpose(node)
+                storage.node = nodes.transpose(node) if real.held.form.is_turned else node
         return fake
 
     def run(self, graph: Callable[..., Any], fakes: list[Any]) -> Any:
