@@ -213,7 +213,7 @@ def test_other_gguf_tensors(tmp_path):
     weights = tm.load(write_gguf(tmp_path / "m.gguf", tensors))
     for name, (data, kind) in tensors.items():
         expected, found = gguf.dequantize(data, Kind[kind]) if kind else data, weights[name]
-        np.testing.assert_array_equal(found.unpack().T if data.ndim == 2 else found, expected)
+        np.testing.assert_array_equal(found.unpack().mT if data.ndim > 1 else found, expected)
     assert [weights[name].format for name in ("f32", "f16", "bf16")] == [
         None,
         "float16",
@@ -281,7 +281,7 @@ def test_a_damaged_header_gives_an_error_or_usable_weights(tmp_path, monkeypatch
         ({"group": 32}, {"group": 0}, "tensor 'last'.*group of 0"),
         ({"format": "int4"}, {"format": "int8"}, "tensor 'last'.*should have"),
         ({"format": "int4"}, {"format": "int3"}, "tensor 'last'.*unknown"),
-        ({"version": 2}, {"version": 3}, "format version 3"),
+        ({"version": 2}, {"version": 4}, "format version 4"),
     ],
 )
 def test_a_description_that_disagrees_with_the_bytes(tmp_path, old, new, message):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from . import attention, cases, corners, decoders, gpu, layers, models, science, search
+from . import attention, cases, corners, decoders, experts, gpu, layers, models, science, search
 from .contenders import PLAIN
 from .quantised import QUANTISED
 from .race import Contenders, Timed
@@ -34,6 +34,7 @@ SUITES = {
     "attention": Suite(
         ("float32", "bfloat16"), attention.CASES, attention.drawn, attention.CONTENDERS
     ),
+    "experts": Suite(("bfloat16", "w8a8", "w4a8"), experts.CASES, experts.drawn, experts.CONTENDERS),
     "einsum": Suite(("float32",), science.CONTRACTIONS, science.drawn, science.CONTENDERS),
     "chains": Suite(("float32",), science.CHAINS, science.drawn, science.ORDERED),
     "complex": Suite(

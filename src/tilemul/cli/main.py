@@ -107,9 +107,9 @@ def bench(
     suite: Annotated[
         str | None,
         Option(
-            help="Any of matmul, weights, conv, winograd, search, index, attention, einsum, "
-            "chains, complex, gram, dask, corners, models, decoders and limits; all of those, "
-            "which takes two hours; or cuda and cuda8. By default, a few products."
+            help="Any of matmul, weights, conv, winograd, search, index, attention, experts, "
+            "einsum, chains, complex, gram, dask, corners, models, decoders and limits; all of "
+            "those, which takes two hours; or cuda and cuda8. By default, a few products."
         ),
     ] = None,
     types: Annotated[

@@ -113,8 +113,9 @@ def _needed(guards: list[Any]) -> list[bool]:
     weights = {x.name.removesuffix(form) for x in guards if x.name.endswith(form)}
 
     def is_needed(guard: Any) -> bool:
-        head, key, rest = guard.name.rpartition("['weight']")
-        if head + key in weights:
+        head, key, rest = guard.name.rpartition("._parameters['")
+        name, end, rest = rest.partition("']")
+        if head + key + name + end in weights:
             return rest == form or (not rest and guard.guard_type == "TYPE_MATCH")
         return not guard.name.endswith(tuple(idle))
 
