@@ -195,7 +195,7 @@ def _can_route(module: Any, x: Any, which: Any, shares: Any) -> bool:
         if is_training and not torch.compiler.is_compiling() and weight.held.is_written:
             return False  # packing after each of an optimiser's steps would cost more than it saves
     is_whole = not getattr(module, "_is_expert_parallel", False)
-    return bool(is_whole and x.is_cpu and x.ndim == which.ndim == 2 and which.shape == shares.shape)
+    return bool(is_whole and x.is_cpu and x.ndim == which.ndim == shares.ndim == 2)
 
 
 def _can_take(module: Any, x: Any, weight: Any, inputs_first: bool) -> bool:
