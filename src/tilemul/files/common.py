@@ -12,6 +12,7 @@ class Stored(NamedTuple):
 
     shape: tuple[int, ...] | None  # None for a `Packed`
     read: Callable[[], Any]
+    blocks: Any = None  # in a GGUF file: reads it without decoding it
 
 
 class Split(NamedTuple):
@@ -34,6 +35,7 @@ class Part(NamedTuple):
     origin: str | None = None  # if `tilemul pack` wrote it
     split: Split | None = None
     model: Any = None  # the manifest of the whole model, if `save_pretrained` wrote it
+    fields: Any = None  # a GGUF file's metadata, but for long lists such as its vocabulary
 
 
 class BadFileError(ValueError):

@@ -4,10 +4,11 @@ A matrix is N rows of K, in blocks along K. Each function here takes blocks as (
 gives the portable form's arrays as (count, numbers in a block).
 """
 
+import struct
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from ..core.formats import FORMATS, Array, Parts
 from ..weights import packed
 from .common import Part, Split, Stored, blaming
 from .snapshot import Snapshot
+
+_LONGEST_LIST = 4096  # in the metadata that is kept: more than a model has layers
 
 
 def _half(blocks: Array, at: int) -> Array:
@@ -103,6 +106,10 @@ _COMPACT: dict[str, tuple[str, int, Callable[[Array], Parts]]] = {
 def part(snapshot: Snapshot, path: Path) -> Part:
     gguf, size = require("gguf", "formats"), snapshot.size(path)
 
+    def check_end(end: int) -> None:
+        if end > size:
+            raise ValueError(f"the file is truncated, at {size} of its {end} bytes")
+
     class Reader(gguf.GGUFReader):  # type: ignore[name-defined,misc]
         """The package's own reads a map, takes a short read for data, and names no tensor."""
 
@@ -111,13 +118,31 @@ def part(snapshot: Snapshot, path: Path) -> Part:
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
             dtype = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
             end = int(offset) + dtype.itemsize * int(count)
-            if not offset <= end <= size:
-                raise ValueError(f"the file is truncated, at {size} of its {end} bytes")
             if self.header is None:  # a tensor's data, of which only the type and shape are used
+                check_end(end)
                 return np.broadcast_to(np.zeros((), dtype), int(count))
+            return np.frombuffer(self._header_to(end), dtype, int(count), int(offset))
+
+        def _header_to(self, end: int) -> bytes:
+            assert self.header is not None
             if end > len(self.header):
-                self.header += snapshot.bytes(path, len(self.header), end)
-            return np.frombuffer(self.header, dtype, int(count), int(offset))
+                check_end(end)
+                self.header += snapshot.bytes(path, len(self.header), 2 * end)
+            return self.header
+
+        def _get_field_parts(self, start: int, kind: int) -> Any:
+            """Steps over a vocabulary, which the package would take seconds to parse."""
+            types = gguf.GGUFValueType
+            if kind == types.ARRAY and (count := int(self._get(start + 4, "u8")[0])) > _LONGEST_LIST:
+                item, end = int(self._get(start, "u4")[0]), int(start) + 12
+                if item in self.gguf_scalar_to_np:
+                    return 12 + self._get(end, self.gguf_scalar_to_np[item], count).nbytes, [], [], []
+                if item == types.STRING:
+                    length = struct.Struct(f"{np.dtype('u8').newbyteorder(self.byte_order).str[0]}Q")
+                    for _ in range(count):
+                        end += 8 + length.unpack_from(self._header_to(end + 8), end)[0]
+                    return end - int(start), [], [], []
+            return super()._get_field_parts(start, kind)
 
         def _build_tensors(self, start: int, fields: list[Any]) -> None:
             found, self.header = [], None
@@ -150,8 +175,10 @@ def part(snapshot: Snapshot, path: Path) -> Part:
                     f"{tensor.tensor_type.name} in the other byte order is not supported"
                 )
             shape = None if tensor.data.ndim == 2 else tuple(map(int, tensor.shape[::-1]))
-            weights[tensor.name] = Stored(shape, partial(_read, gguf, snapshot, path, tensor))
-    return Part(path, weights, split=split)
+            place = snapshot, path, tensor
+            weights[tensor.name] = Stored(shape, partial(_read, *place), partial(_blocks, *place))
+    fields = {name: x for name, x in reader.fields.items() if x.types}
+    return Part(path, weights, split=split, fields=fields)
 
 
 def _split(fields: dict[str, Any]) -> Split | None:
@@ -163,28 +190,49 @@ def _split(fields: dict[str, Any]) -> Split | None:
     return Split(said["split.no"] + 1, said["split.count"], said.get("split.tensors.count"))
 
 
-def _read(gguf: Any, snapshot: Snapshot, path: Path, tensor: Any) -> Any:
-    with blaming(path, tensor.name, NotImplementedError):
-        data = snapshot.array(path, int(tensor.data_offset), tensor.data.dtype, tensor.data.shape)
-        return _tensor(gguf, tensor, data)
+class Blocks(NamedTuple):
+    """A tensor as the file has it. No block spans two rows, so rows can be moved about."""
 
+    kind: Any  # the package's `GGMLQuantizationType`
+    data: Array  # numbers, or each row's bytes
 
-def _tensor(gguf: Any, tensor: Any, data: Array) -> Any:
-    kind, is_matrix = tensor.tensor_type.name, data.ndim == 2
-    if is_matrix and kind in _COMPACT:
-        (k, n), (name, group, read) = map(int, tensor.shape), _COMPACT[kind]
-        length, size = gguf.GGML_QUANT_SIZES[tensor.tensor_type]
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.data.dtype != np.uint8:
+            return self.data.shape
+        length, size = require("gguf", "formats").GGML_QUANT_SIZES[self.kind]
+        return *self.data.shape[:-1], self.data.shape[-1] // size * length
+
+    def values(self) -> Array:
+        data = self.data
+        if self.kind.name == "BF16":
+            data = data.view(BFLOAT16.to_numpy())
+        elif data.dtype == np.uint8:
+            data = require("gguf", "formats").dequantize(data, self.kind)
+        return data.astype(data.dtype.newbyteorder("="), copy=False)
+
+    def decoded(self) -> Any:
+        """A matrix becomes a `Packed` (K, N)."""
+        if self.data.ndim != 2:
+            return self.values()
+        if self.kind.name not in _COMPACT:
+            return packed.plain(self.values().T, {"F16": FLOAT16, "BF16": BFLOAT16}.get(self.kind.name))
+        (n, k), (name, group, read) = self.shape, _COMPACT[self.kind.name]
+        length, size = require("gguf", "formats").GGML_QUANT_SIZES[self.kind]
 
         def columns(run: slice) -> Parts:
-            rows = data[run]
+            rows = self.data[run]
             parts = read(rows.reshape(-1, size)).items()
             return {key: x.reshape(len(rows), k // length * x.shape[1]).T for key, x in parts}
 
         return packed.quantised(FORMATS[name], group, (k, n), columns)
-    if kind == "BF16":
-        data = data.view(BFLOAT16.to_numpy())
-    elif data.dtype == np.uint8:
-        data = gguf.dequantize(data, tensor.tensor_type)
-    if is_matrix:
-        return packed.plain(data.T, {"F16": FLOAT16, "BF16": BFLOAT16}.get(kind))
-    return data.astype(data.dtype.newbyteorder("="), copy=False)
+
+
+def _blocks(snapshot: Snapshot, path: Path, tensor: Any) -> Blocks:
+    data = snapshot.array(path, int(tensor.data_offset), tensor.data.dtype, tensor.data.shape)
+    return Blocks(tensor.tensor_type, data)
+
+
+def _read(snapshot: Snapshot, path: Path, tensor: Any) -> Any:
+    with blaming(path, tensor.name, NotImplementedError):
+        return _blocks(snapshot, path, tensor).decoded()

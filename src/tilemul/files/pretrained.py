@@ -28,7 +28,7 @@ def flattened(weights: Iterable[tuple[str, Any]]) -> tuple[dict[str, Array], dic
     arrays, manifest = safetensors.flattened(weights)
     arrays |= {name: marker() for name in manifest["packed"]}
     model = {"packed": manifest["packed"], "crc32": {x: _checksum(y) for x, y in arrays.items()}}
-    return arrays, safetensors.metadata({**manifest, "packed": {}, "model": model})
+    return arrays, safetensors.metadata({"version": 3, "packed": {}, "model": model})
 
 
 def joined(parts: list[Part]) -> list[Part]:

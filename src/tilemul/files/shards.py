@@ -42,6 +42,8 @@ def parts_of(snapshot: Snapshot, path: Path) -> list[Part]:
             raise BadFileError(
                 f"{str(file)!r} lacks the tensor {name!r}, which {str(index)!r} places there"
             )
+    if parts[0].model is not None:
+        snapshot.vouch()
     return pretrained.joined(parts)
 
 

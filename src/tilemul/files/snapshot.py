@@ -31,6 +31,11 @@ class Snapshot:
         self._stamps: dict[Path, os.stat_result] = {}
         # A second write within one tick leaves the same stamp, so fresh files are read twice.
         self._checksums: dict[Path, list[tuple[int, int, int]]] = {}
+        self._is_vouched = False
+
+    def vouch(self) -> None:
+        """What is read from here on has checksums of its own, which show any mixture."""
+        self._is_vouched = True
 
     def open(self, path: Path) -> FileIO:
         """It is valid until another file is read."""
@@ -60,7 +65,7 @@ class Snapshot:
 
     def array(self, path: Path, offset: int, dtype: Any, shape: tuple[int, ...]) -> Array:
         data = self._read(path, offset, math.prod(shape) * np.dtype(dtype).itemsize)
-        if path in self._checksums:
+        if path in self._checksums and not self._is_vouched:
             self._checksums[path].append((offset, len(data), zlib.crc32(data.data)))
         return np.ndarray(shape, dtype, data)
 
@@ -105,7 +110,7 @@ class Snapshot:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         """A file that is being written also looks damaged, and the change is the better reason."""
         try:
-            if error is None:
+            if error is None and not self._is_vouched:
                 self._wait_for_writer()
             if error is None or isinstance(error, ValueError):
                 for path in self._stamps:

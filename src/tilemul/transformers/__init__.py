@@ -6,5 +6,6 @@ require("transformers", "transformers")
 
 from . import quantiser  # noqa: E402, F401  # which Transformers' registry then knows
 from .config import TilemulConfig  # noqa: E402
+from .gguf import from_gguf  # noqa: E402
 
-__all__ = ["TilemulConfig"]
+__all__ = ["TilemulConfig", "from_gguf"]

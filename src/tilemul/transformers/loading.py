@@ -21,7 +21,6 @@ from ..files.common import Part, blaming
 from ..files.shards import parts_of
 from ..files.snapshot import Snapshot
 from ..torch import accelerate
-from ..torch.layers import has_inputs_first
 from ..torch.operators import unpacked
 from ..torch.parameter import PackedWeight, holding
 from ..torch.survey import Survey
@@ -30,6 +29,7 @@ from ..torch.values import Form, Values, packed_from
 from ..weights.packed import PLAIN_FORMATS, Packed
 from ..weights.quantise import QUANTISERS
 from .config import TilemulConfig
+from .shapes import check_shape, is_inputs_first, shape_in
 
 
 class Loading(ConversionOps):
@@ -94,7 +94,7 @@ class Loading(ConversionOps):
             shape = stored.shape
             if self.is_saved or shape is None:  # reading checks a saved tensor's bytes
                 if type(value := stored.read()) is Packed:
-                    self.ready[own], shape = value, self._shape_of(own, value)
+                    self.ready[own], shape = value, shape_in(self.model, own, value)
             if shape is not None and not is_converted:
                 self._check_shape(own, shape)
 
@@ -106,22 +106,14 @@ class Loading(ConversionOps):
     def _blaming(self, name: str) -> AbstractContextManager[None]:
         return blaming(*self.sources.get(name, (self.first, name)))
 
-    def _inputs_first(self, name: str) -> bool:
-        return has_inputs_first(type(self.survey.modules[name.rpartition(".")[0]]))
-
-    def _shape_of(self, name: str, packed: Packed) -> tuple[int, ...]:
-        is_turned = len(packed.shape) == 2 and not self._inputs_first(name)
-        return packed.shape[::-1] if is_turned else packed.shape
-
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
-        if shape == (wanted := tuple(self.expected[name].shape)):
-            return
-        model = self.model
-        if model.base_model is not model and not name.startswith(f"{model.base_model_prefix}."):
-            self.refused.add(name)  # a head, which `ignore_mismatched_sizes` may replace
+        model, expected = self.model, self.expected[name]
+        is_head = model.base_model is not model and not name.startswith(f"{model.base_model_prefix}.")
+        if is_head and shape != expected.shape:
+            self.refused.add(name)  # which `ignore_mismatched_sizes` may replace
             return
         with self._blaming(name):
-            raise ValueError(f"its shape is {shape}, and the model's configuration needs {wanted}")
+            check_shape(shape, expected)
 
     def wants(self, name: str) -> bool:
         is_chosen = id(self.expected.get(name)) in self.formats
@@ -142,7 +134,7 @@ class Loading(ConversionOps):
     def _weight(self, name: str, tensor: Any) -> Any:
         """None for a second copy of a tied weight, which Transformers would compare in floats."""
         empty, packed = self.expected[name], self.ready.pop(name, None)
-        form = Form.of(empty, self._inputs_first(name))
+        form = Form.of(empty, is_inputs_first(self.model, name))
         form = form._replace(dtype=tensor.dtype, device=tensor.device)
         if packed is None:
             self._check_shape(name, tuple(tensor.shape))
