@@ -99,7 +99,8 @@ class _File:
         found = set()
         for name, part in self.homes.items():
             own, undo = self._mapping(name)
-            if name in ROPE_TENSORS or own in found or re.search(ignored, own):
+            is_spare = own not in self.expected and re.search(ignored, own)
+            if name in ROPE_TENSORS or own in found or is_spare:
                 continue
             with blaming(part.path, name, NotImplementedError, RuntimeError):
                 if own not in self.expected:
