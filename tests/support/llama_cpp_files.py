@@ -31,6 +31,7 @@ def write(source, model, target, preset):
 
     kind = conversion.get_model_class(type(model).__name__)
     kind.set_vocab = set_vocab
+    kind._SHARED_INPUT_MERGES = ()  # Transformers does not know Qwen3.5's merged tensors
     tokeniser = {"model": {"vocab": TOKENS}, "added_tokens": []}
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)

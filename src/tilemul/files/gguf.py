@@ -83,9 +83,14 @@ def _q6_k(blocks: Array) -> Parts:
     }
 
 
+def mxfp4_scales(exponents: Array) -> Array:
+    """From their bytes, for levels that are twice e2m1's."""
+    scales: Array = np.ldexp(np.float32(1), exponents.astype(np.int32) - 128)
+    return scales.astype(BFLOAT16.to_numpy())
+
+
 def _mxfp4(blocks: Array) -> Parts:
-    scales = np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128)
-    return {"scales": scales.astype(BFLOAT16.to_numpy()), "codes": _spread(blocks[:, 1:], 4, 16)}
+    return {"scales": mxfp4_scales(blocks[:, :1]), "codes": _spread(blocks[:, 1:], 4, 16)}
 
 
 # By GGUF's name: our format, its group, and how to read a block.
@@ -174,7 +179,7 @@ def part(snapshot: Snapshot, path: Path) -> Part:
                 raise ValueError(
                     f"{tensor.tensor_type.name} in the other byte order is not supported"
                 )
-            shape = None if tensor.data.ndim == 2 else tuple(map(int, tensor.shape[::-1]))
+            shape = None if tensor.data.ndim in (2, 3) else tuple(map(int, tensor.shape[::-1]))
             place = snapshot, path, tensor
             weights[tensor.name] = Stored(shape, partial(_read, *place), partial(_blocks, *place))
     fields = {name: x for name, x in reader.fields.items() if x.types}
@@ -212,7 +217,9 @@ class Blocks(NamedTuple):
         return data.astype(data.dtype.newbyteorder("="), copy=False)
 
     def decoded(self) -> Any:
-        """A matrix becomes a `Packed` (K, N)."""
+        """A matrix becomes a `Packed` (K, N), and a tensor of three axes a stack (E, K, N)."""
+        if self.data.ndim == 3:
+            return packed.stacked(len(self.data), lambda i: Blocks(self.kind, self.data[i]).decoded())
         if self.data.ndim != 2:
             return self.values()
         if self.kind.name not in _COMPACT:

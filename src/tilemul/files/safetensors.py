@@ -22,7 +22,7 @@ from ..weights.transfer import on_host
 from .common import Part, Stored, blaming
 from .snapshot import Snapshot
 
-VERSION = 3  # 2 added filters, and 3 the manifest of a whole model
+VERSION = 3  # 2 added filters, and 3 stacks and the manifest of a whole model
 _LONGEST_HEADER = 100_000_008  # the format's own limit
 _TYPES = {
     **{f"I{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
@@ -72,7 +72,8 @@ def flattened(weights: Iterable[tuple[str, Any]]) -> tuple[dict[str, Array], dic
             if (dtype := array.dtype.newbyteorder("<")) not in types:
                 raise TypeError(f"weights[{name!r}] is {dtype.name}, which safetensors cannot hold")
             arrays[key] = np.asarray(array, dtype, order="C")
-    return arrays, {"version": VERSION, "packed": described}
+    has_stacks = any(len(x["shape"]) > 2 for x in described.values())  # or 0.2.0 can read it
+    return arrays, {"version": VERSION if has_stacks else 2, "packed": described}
 
 
 def metadata(manifest: dict[str, Any]) -> dict[str, str]:

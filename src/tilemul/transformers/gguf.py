@@ -15,7 +15,7 @@ import gguf
 import numpy as np
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import rename_source_key
 from transformers.integrations.gguf import GGUF_ARCHS
 from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
 
@@ -25,11 +25,13 @@ from ..files.common import BadFileError, Part, blaming
 from ..files.gguf import Blocks
 from ..files.shards import parts_of
 from ..files.snapshot import Snapshot
+from ..torch.layers import form_of
 from ..torch.operators import as_tensor
+from ..torch.values import Form
 from ..weights.packed import Packed
 from .config import TilemulConfig
 from .gguf_config import ALIKE, ROPE_TENSORS, config_of
-from .shapes import check_shape, is_inputs_first, shape_in
+from .loading import check_shape, steps_of
 
 _EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|down)_exps\.(weight|bias)")
 _SUFFIXES = ".weight", ".bias"
@@ -58,7 +60,7 @@ def from_gguf(
         file = _File(parts_of(snapshot, Path(path)))
         for name, value in file.tensors():
             if type(value) is Packed:
-                packing.given[name], value = value, pretrained.marker()
+                packing.handover.packed[name], value = value, pretrained.marker()
             state[name] = as_tensor(value)
     options = {"dtype": torch.float32, **options, "quantization_config": packing}
     model = type(file.model).from_pretrained(None, config=file.config, state_dict=state, **options)
@@ -86,6 +88,9 @@ class _File:
     def _tokens(self) -> int:
         return self._blocks("token_embd.weight").shape[0]
 
+    def _form(self, own: str) -> Form:
+        return form_of(self.model.get_submodule(own.rpartition(".")[0]), self.expected[own])
+
     def _blocks(self, name: str) -> Blocks:
         if name not in self.homes:
             with blaming(self.path, name):
@@ -106,7 +111,8 @@ class _File:
                 if own not in self.expected:
                     raise ValueError(f"Transformers' {type(self.model).__name__} has no place for it")
                 value = self._experts(name, own) if _EXPERTS.fullmatch(name) else self._value(name, own, undo)
-                check_shape(shape_in(self.model, own, value), self.expected[own])
+                form = self._form(own)
+                check_shape(form.shape_of(value) if type(value) is Packed else value.shape, form)
             found.add(own)
             yield own, value
         ties = self.model.all_tied_weights_keys
@@ -135,8 +141,7 @@ class _File:
         if not self.steps or _EXPERTS.fullmatch(name):
             process = partial(self.processor.process, name=name, parsed_parameters={"tensors": {}})
             return self.names.get(name, name), lambda x: process(x).weights
-        kinds = WeightRenaming, WeightConverter
-        renamings, converters = ([x for x in self.steps if isinstance(x, kind)] for kind in kinds)
+        renamings, converters = steps_of(self.steps)
         own, pattern = rename_source_key(name, renamings, converters)
         steps = [y for x in converters if pattern in x.source_patterns for y in x.operations]
 
@@ -150,7 +155,7 @@ class _File:
     def _value(self, name: str, own: str, undo: Undo) -> Any:
         blocks = self._blocks(name)
         if len(blocks.shape) == 2 == self.expected[own].ndim:
-            rows = _rows_moved_by(undo, blocks.shape, is_inputs_first(self.model, own))
+            rows = _rows_moved_by(undo, blocks.shape, self._form(own).inputs_first)
             if rows is not None:
                 return Blocks(blocks.kind, blocks.data[rows]).decoded()
         return np.ascontiguousarray(undo(blocks.values().astype(np.float32)))

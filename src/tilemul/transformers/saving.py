@@ -1,6 +1,7 @@
 """What `save_pretrained` writes: the model as it is now, however it came to be so."""
 
 import copy
+from itertools import chain
 from statistics import mode
 from typing import Any
 
@@ -27,14 +28,14 @@ def config_of(model: Any, loaded: TilemulConfig) -> TilemulConfig:
     return config
 
 
-def state_of(model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+def state_of(model: Any, spare: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """The tensors to write, and each file's metadata."""
     tensors = model.state_dict(keep_vars=True)  # which lends no floats
     ties = model.all_tied_weights_keys.items()
     unsaved = {name for name, source in ties if tensors.get(name) is tensors.get(source)}
     unsaved.update(model._keys_to_ignore_on_save or ())
     values = ((name, _value(x)) for name, x in tensors.items() if name not in unsaved)
-    arrays, metadata = pretrained.flattened(values)
+    arrays, metadata = pretrained.flattened(chain(values, spare.items()))
     return {name: as_tensor(x) for name, x in arrays.items()}, metadata
 
 
