@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from transformers.quantizers.auto import AutoHfQuantizer, register_quantization_config
@@ -16,6 +16,14 @@ from ..weights.pack import PACK_FORMATS, describe
 from ..weights.packed import Packed
 
 METHOD, VERSION = "tilemul", 1
+
+
+class Handover:
+    """What tilemul's own callers of `from_pretrained` have for the loader, which empties it."""
+
+    def __init__(self) -> None:
+        self.packed: dict[str, Packed] = {}  # to stand for the markers of those names
+        self.watchers: list[Callable[[str, Any, Packed], None]] = []  # of each weight's floats
 
 
 @register_quantization_config(METHOD)
@@ -49,10 +57,10 @@ class TilemulConfig(QuantizationConfigMixin):
         self.precision, self.compile = precision, bool(compile)
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         self.precisions: dict[str, str | None] = {}  # of a saved model's layers that differ
-        self.given: dict[str, Packed] = {}  # by `from_gguf`, for the loader to take
+        self.handover = Handover()
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {name: x for name, x in vars(self).items() if name != "given"}
+        fields = {name: x for name, x in vars(self).items() if name != "handover"}
         return {**copy.deepcopy(fields), "version": VERSION}
 
     @classmethod
@@ -69,8 +77,12 @@ class TilemulConfig(QuantizationConfigMixin):
         return super().from_dict(fields, return_unused_kwargs, precisions=precisions, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"given": self.given} if self.given else None
-        return pickles.quantisation_config, (self.to_dict(),), state
+        return pickles.quantisation_config, (self.to_dict(),)
+
+    def __deepcopy__(self, _: object) -> Any:
+        twin = self.from_dict(self.to_dict())
+        twin.handover = self.handover
+        return twin
 
 
 def _merged(stored: Any, given: Any) -> Any:

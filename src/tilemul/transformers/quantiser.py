@@ -26,6 +26,7 @@ class Quantiser(HfQuantizer):
         super().__init__(quantization_config, pre_quantized=False)
         self._files: list[Path] | None = None
         self._loading: Loading | None = None
+        self.spare: dict[str, Any] = {}  # tensors to save that the model has no place for
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickles.quantiser, (self.quantization_config,)
@@ -61,6 +62,7 @@ class Quantiser(HfQuantizer):
         loading, self._loading = self._loading, None
         assert loading
         loading.finish()
+        model._weight_conversions = []  # so that Transformers saves the names that it is given
         return model
 
     def is_serializable(self) -> bool:
@@ -69,8 +71,7 @@ class Quantiser(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
         self.quantization_config = saving.config_of(model, self.quantization_config)
         model.config.quantization_config = self.quantization_config
-        model._weight_conversions = []  # so that Transformers writes the names that it is given
-        return saving.state_of(model)
+        return saving.state_of(model, self.spare)
 
 
 @wraps(_footprint_in_floats := PreTrainedModel.get_memory_footprint)
