@@ -52,10 +52,11 @@ class Analysis(NamedTuple):
     operations: int
     bytes: int
     outline: Outline
+    turnover: int = 0  # bytes of a stack, all of which pass before a matrix is used again
 
     def roofline(self, reach: float = 0) -> Roofline:
         """`reach` is the bytes that pass between two uses of the data, if that is more."""
-        bandwidth = self.outline.bandwidth(max(self.bytes, reach))
+        bandwidth = self.outline.bandwidth(max(self.bytes, reach, self.turnover))
         return Roofline(self.operations / self.outline.peak, self.bytes / bandwidth)
 
     def entry(self, seconds: float, reach: float) -> Entry:
@@ -103,7 +104,8 @@ def analyse(request: Request, threads: int, on: TensorCore | None = None) -> Ana
     if request.precision:
         types += f", precision {request.precision}"
     name, shape = request.operation.name, str(statement.lowering)
-    return Analysis(name, shape, types, core, problem.operations, sum(traffic), outline)
+    turnover = problem.routing.matrices * abs(problem.routing.stride) if problem.routing else 0
+    return Analysis(name, shape, types, core, problem.operations, sum(traffic), outline, turnover)
 
 
 def analyse_sweep(sweep: Sweep) -> Analysis:

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cpu.runtime import pool
 from ..dispatch.call import perform
 from ..dispatch.lowering.grouped import grouping
+from ..dispatch.lowering.product import MATMUL
 from ..dispatch.tracing import Recording
 from ..interop.tensors import read
 from . import private
+from .operators import threads
 from .storage import BYTE, from_bytes, weights_of
 
 INTERFACE = "transformers.integrations.moe"  # whose decorator gives a class its `forward`
@@ -29,16 +30,23 @@ def forward(module: Any, x: Any, which: Any, shares: Any) -> Any:
     y = _projected(module, down, y.unflatten(0, which.shape), which)
     if getattr(module, "has_post_expert_norm", False):
         y = module._apply_post_expert_norm(y.flatten(0, 1), which.flatten()).view(y.shape)
-    return (y * shares.unsqueeze(-1)).sum(1).to(x.dtype)
+    if _is_recorded():
+        return (y * shares.unsqueeze(-1)).sum(1).to(x.dtype)
+    # As a product it needs no second tensor of y's size.
+    mixed = perform(MATMUL, shares.unsqueeze(1), y, None, x.dtype, None, Recording(), threads())
+    return mixed[1].squeeze(1)
+
+
+def _is_recorded() -> bool:
+    """Whether PyTorch has to see each operator."""
+    return bool(torch.compiler.is_compiling() or torch.is_grad_enabled() or private.is_tracing())
 
 
 def _projected(module: Any, name: str, x: Any, which: Any) -> Any:
     weight, settings = module._parameters[name], (module.tilemul_precision, module.is_transposed)
-    if torch.compiler.is_compiling():
-        y = traced(x, weight, which, None, "", *settings)
-    elif private.is_tracing():  # TorchScript saves a tensor's memory
-        y = traced(x, weight.pin(), which, None, "", *settings)
-    elif torch.is_grad_enabled() or not (packed := weight.held.settle()):
+    if not torch.compiler.is_compiling() and private.is_tracing():
+        weight.pin()  # TorchScript saves a tensor's memory
+    if _is_recorded() or not (packed := weight.held.settle()):
         y = traced(x, weight, which, None, "", *settings)
     else:  # at a fraction of the operator's cost for a call
         y = _product(x, packed, which, module.tilemul_precision)
@@ -46,9 +54,8 @@ def _projected(module: Any, name: str, x: Any, which: Any) -> Any:
 
 
 def _product(x: Any, stack: Any, which: Any, precision: str | None) -> Any:
-    threads = min(pool.get_num_threads(), torch.get_num_threads())
     operation, steps = grouping("grouped_matmul", 2), Recording().reading(which, "which", read)
-    return perform(operation, x, stack, None, x.dtype, precision, steps, threads)[1]
+    return perform(operation, x, stack, None, x.dtype, precision, steps, threads())[1]
 
 
 @torch.library.custom_op("tilemul::experts", mutates_args=())

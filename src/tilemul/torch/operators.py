@@ -54,12 +54,15 @@ def as_tensor(array: Array) -> Any:
     return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
 
 
+def threads() -> int:
+    return int(min(pool.get_num_threads(), torch.get_num_threads()))
+
+
 def apply(x: Any, weights: Packed, bias: Any, layer: Layer) -> Any:
     """The layer's result, with the strides that PyTorch would give it."""
-    threads = min(pool.get_num_threads(), torch.get_num_threads())
     y = dispatch(
         of_product, layer.operation, x, weights, None, x.dtype, None, bias, None,
-        None, None, layer.precision, None, None, None, threads,
+        None, None, layer.precision, None, None, None, threads(),
     )  # fmt: skip
     if not layer.stride:
         return y.contiguous()
