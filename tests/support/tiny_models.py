@@ -22,7 +22,10 @@ KINDS = {
             "rope_parameters": {**_LLAMA3, "original_max_position_embeddings": 8192},
         },
     ),
-    "stretched": ("llama", {"rope_parameters": {**_LLAMA3, "original_max_position_embeddings": 16}}),
+    "stretched": (
+        "llama",
+        {"rope_parameters": {**_LLAMA3, "original_max_position_embeddings": 16}},
+    ),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 16}),
     "gemma": ("gemma", {"head_dim": 16}),

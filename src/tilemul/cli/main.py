@@ -159,7 +159,13 @@ def pack(
             help="A safetensors or GGUF file. For shards: any one, their index or their folder.",
         ),
     ],
-    target: Annotated[Path, Argument(metavar="OUT", help="The safetensors file to write; or, for a model's folder, a new folder.")],
+    target: Annotated[
+        Path,
+        Argument(
+            metavar="OUT",
+            help="The safetensors file to write; or, for a model's folder, a new folder.",
+        ),
+    ],
     format: Annotated[Format, Option(help="What each layer's matrix becomes.")] = "int8",
     group: Group = None,
     skip: Annotated[

@@ -10,7 +10,9 @@ from .output import progress, show, show_json
 
 def pack(source: Path, target: Path, recipe: Recipe, as_json: bool) -> None:
     bar, format = partial(progress, "Packing"), recipe.format
-    if (source / "config.json").is_file() and not (target.suffix == ".safetensors" or target.is_file()):
+    if (source / "config.json").is_file() and not (
+        target.suffix == ".safetensors" or target.is_file()
+    ):
         from ..transformers import folders
 
         outcomes = folders.quantise(source, target, recipe, bar)

@@ -138,12 +138,22 @@ def part(snapshot: Snapshot, path: Path) -> Part:
         def _get_field_parts(self, start: int, kind: int) -> Any:
             """Steps over a vocabulary, which the package would take seconds to parse."""
             types = gguf.GGUFValueType
-            if kind == types.ARRAY and (count := int(self._get(start + 4, "u8")[0])) > _LONGEST_LIST:
+            if (
+                kind == types.ARRAY
+                and (count := int(self._get(start + 4, "u8")[0])) > _LONGEST_LIST
+            ):
                 item, end = int(self._get(start, "u4")[0]), int(start) + 12
                 if item in self.gguf_scalar_to_np:
-                    return 12 + self._get(end, self.gguf_scalar_to_np[item], count).nbytes, [], [], []
+                    return (
+                        12 + self._get(end, self.gguf_scalar_to_np[item], count).nbytes,
+                        [],
+                        [],
+                        [],
+                    )
                 if item == types.STRING:
-                    length = struct.Struct(f"{np.dtype('u8').newbyteorder(self.byte_order).str[0]}Q")
+                    length = struct.Struct(
+                        f"{np.dtype('u8').newbyteorder(self.byte_order).str[0]}Q"
+                    )
                     for _ in range(count):
                         end += 8 + length.unpack_from(self._header_to(end + 8), end)[0]
                     return end - int(start), [], [], []
@@ -219,11 +229,15 @@ class Blocks(NamedTuple):
     def decoded(self) -> Any:
         """A matrix becomes a `Packed` (K, N), and a tensor of three axes a stack (E, K, N)."""
         if self.data.ndim == 3:
-            return packed.stacked(len(self.data), lambda i: Blocks(self.kind, self.data[i]).decoded())
+            return packed.stacked(
+                len(self.data), lambda i: Blocks(self.kind, self.data[i]).decoded()
+            )
         if self.data.ndim != 2:
             return self.values()
         if self.kind.name not in _COMPACT:
-            return packed.plain(self.values().T, {"F16": FLOAT16, "BF16": BFLOAT16}.get(self.kind.name))
+            return packed.plain(
+                self.values().T, {"F16": FLOAT16, "BF16": BFLOAT16}.get(self.kind.name)
+            )
         (n, k), (name, group, read) = self.shape, _COMPACT[self.kind.name]
         length, size = require("gguf", "formats").GGML_QUANT_SIZES[self.kind]
 

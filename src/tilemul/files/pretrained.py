@@ -28,7 +28,9 @@ def flattened(weights: Iterable[tuple[str, Any]]) -> tuple[dict[str, Array], dic
     arrays, manifest = safetensors.flattened(weights)
     arrays |= {name: marker() for name in manifest["packed"]}
     model = {"packed": manifest["packed"], "crc32": {x: _checksum(y) for x, y in arrays.items()}}
-    return arrays, safetensors.metadata({"version": safetensors.VERSION, "packed": {}, "model": model})
+    return arrays, safetensors.metadata(
+        {"version": safetensors.VERSION, "packed": {}, "model": model}
+    )
 
 
 def joined(parts: list[Part]) -> list[Part]:
@@ -43,7 +45,9 @@ def joined(parts: list[Part]) -> list[Part]:
     homes = {name: part for part in parts for name in part.tensors}
     for name in sorted(homes.keys() ^ checksums.keys()):
         with blaming(homes.get(name, first).path, name):
-            raise ValueError("it was not saved with the others" if name in homes else "it is missing")
+            raise ValueError(
+                "it was not saved with the others" if name in homes else "it is missing"
+            )
 
     tensors = {
         name: x._replace(read=partial(_checked, part.path, name, x, checksums[name]))

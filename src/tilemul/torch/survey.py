@@ -21,7 +21,7 @@ class Survey:
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self.tensors = dict(model.named_parameters(remove_duplicate=False))
         self.tensors |= model.named_buffers(remove_duplicate=False)
-        owners = defaultdict(list)
+        owners: dict[int, Owners] = defaultdict(list)
         for name, module in self.modules.items():
             for leaf, parameter in module._parameters.items():
                 is_one_of_two = leaf != "weight" and leaf in weight_names(module)

@@ -1,7 +1,7 @@
 """`accelerate`: reading its arguments, packing the weights, and only then changing the model."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,8 @@ from ..dispatch.request import check_precision
 from ..weights.codes import format_name
 from ..weights.pack import PACK_FORMATS
 from ..weights.packed import PLAIN_FORMATS, Packed
+from ..weights.quantise import QUANTISERS
+from .calibrating import calibrations
 from .compiling import compile_in_place
 from .layers import Swapped, form_of, kind_of, swapped_class, weight_names
 from .operators import as_tensor, unpacked
@@ -30,6 +32,7 @@ def accelerate(
     skip: Iterable[str] = (),
     *,
     compile: bool = False,
+    calibrate: Callable[[Any], object] | None = None,
 ) -> Any:
     """Swaps the model's linear and convolution layers for tilemul's, in place, and returns it.
 
@@ -40,16 +43,20 @@ def accelerate(
         precision: As for `matmul`.
         skip: Names of modules to leave alone.
         compile: Whether inference runs the whole model as native programs, from its first call.
+        calibrate: A function that runs the model which it is given on some typical inputs. Weights
+            are then quantised to suit those. For a large model it is called several times.
 
     `summary(model)` shows what was swapped. After an error, the model is as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     check_precision(precision)
+    if not (calibrate is None or callable(calibrate)):
+        raise TypeError(f"calibrate must be a function that runs the model, not a {type(calibrate).__name__}")
     if compile:
         from . import compiler  # noqa: F401  # it refuses a PyTorch that is too old
     skipped = skipped_modules(model, skip)
-    _swap_all(Survey(model, skipped), weights, precision)
+    _swap_all(Survey(model, skipped), weights, precision, calibrate)
     for module in skipped:
         if kind_of(type(module)):
             module.skipped_by_tilemul = True
@@ -74,7 +81,7 @@ def formats_of(survey: Survey, weights: Any) -> dict[int, str | None]:
     return {key: _format(owners, formats) for key, owners in survey.chosen.items()}
 
 
-def _swap_all(survey: Survey, weights: Any, precision: str | None) -> None:
+def _swap_all(survey: Survey, weights: Any, precision: str | None, calibrate: Any) -> None:
     formats, given = _read(survey, weights)
     for name in survey.empty:
         if id(survey.tensors[name]) not in given:
@@ -82,15 +89,20 @@ def _swap_all(survey: Survey, weights: Any, precision: str | None) -> None:
                 f"{name!r} is on the meta device, and weights gives it no values; pass a whole "
                 "checkpoint, or load the model with tilemul.transformers.TilemulConfig"
             )
-    weights = {id(x): x for x in survey.tensors.values()}
-    packed = [
-        (
-            owners,
-            weights[key],
-            _packed(owners, weights[key], formats, given.pop(key, (None, None))[1]),
-        )
-        for key, owners in survey.chosen.items()
-    ]
+    weights, held = {id(x): x for x in survey.tensors.values()}, {}
+    if calibrate:
+        if given:
+            raise ValueError("calibrate runs the model as it is, so weights may give only formats")
+        layers = {
+            key: [module for _, module in owners]
+            for key, owners in survey.chosen.items()
+            if (format := _format(owners, formats)) in QUANTISERS and not _is_packed(weights[key], format)
+        }
+        for key, calibration in calibrations(survey.modules[""], layers, calibrate):
+            held[key] = _packed(survey.chosen[key], weights[key], formats, None, calibration)
+    for key, owners in survey.chosen.items():
+        if key not in held:
+            held[key] = _packed(owners, weights[key], formats, given.pop(key, (None, None))[1])
     values = [(tensor, _values_for(tensor, value)) for tensor, value in given.values()]
     for tensor, _ in values:  # raises if it cannot be written
         tensor.detach().copy_(tensor.detach().clone())
@@ -100,8 +112,8 @@ def _swap_all(survey: Survey, weights: Any, precision: str | None) -> None:
             _fill(survey, tensor, value)
         else:
             tensor.detach().copy_(value)
-    for owners, old, held in packed:
-        weight = _replaced(old, held)
+    for key, owners in survey.chosen.items():
+        weight = _replaced(old := weights[key], held[key])
         for _, module in owners:
             if not isinstance(module, Swapped):
                 module.__class__ = swapped_class(module.__class__)
@@ -207,18 +219,22 @@ def _format(owners: Owners, formats: dict[str, Any], value: Any = None) -> Any:
     return formats[max(exact or containers, key=len)] if containers else None
 
 
-def _packed(owners: Owners, weight: Any, formats: dict[str, Any], value: Any) -> Values:
+def _is_packed(weight: Any, format: str | None) -> bool:
+    """In that format, if there is one."""
+    earlier = type(weight) is PackedWeight and weight.held.settle()
+    return bool(earlier and format in (None, earlier.format))
+
+
+def _packed(owners: Owners, weight: Any, formats: dict[str, Any], value: Any, calibration: Any = None) -> Values:
     format = _format(owners, formats, value)
     form = form_of(owners[0][1], weight)._replace(device=_home(weight))
-    if value is None and type(weight) is PackedWeight and weight.held.form == form:
-        earlier = weight.held.settle()
-        if earlier and format in (None, earlier.format):
-            return weight.held  # type: ignore[no-any-return]
+    if value is None and _is_packed(weight, format) and weight.held.form == form:
+        return weight.held  # type: ignore[no-any-return]
     if type(value) is not Packed:
         try:
             values = weight.held.read() if type(weight) is PackedWeight else weight.detach()
             values = values if value is None else _values_for(weight, value)
-            value = packed_from(values, form, format)
+            value = packed_from(values, form, format, None, calibration)
         except ValueError as error:
             raise ValueError(f"{_subject(owners)} {str(error).partition(' ')[2]}") from None
     return Values(form, value.to(form.device))

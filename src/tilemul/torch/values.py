@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..weights.pack import PACK_FORMATS, pack, pack_filter
+from ..weights.pack import PACK_FORMATS, calibrated_filter, pack
 from ..weights.packed import Packed
 from . import operators, private
 from .storage import describe, to_bytes
@@ -36,10 +36,12 @@ def obstacle(tensor: Any, is_stack: bool, devices: tuple[str, ...] = ("cpu", "cu
     return "its weight is broadcast" if repeats else ""
 
 
-def packed_from(tensor: Any, form: "Form", format: str | None, group: int | None = None) -> Packed:
+def packed_from(
+    tensor: Any, form: "Form", format: str | None, group: int | None = None, calibration: Any = None
+) -> Packed:
     if tensor.ndim > 2 and not form.is_stack:
-        return pack_filter(tensor, format, group=group)
-    return pack(tensor.mT if form.is_turned else tensor, format, group=group)
+        return calibrated_filter(tensor, format, 1, group, calibration)
+    return pack(tensor.mT if form.is_turned else tensor, format, group=group, activations=calibration)
 
 
 def _same_bits(a: Any, b: Any) -> bool:

@@ -95,7 +95,9 @@ def _merged(stored: Any, given: Any) -> Any:
         if fields.get("quant_method") == METHOD:
             config = TilemulConfig.from_dict(fields)
             if given.weights not in ("int8", config.weights) or set(given.skip) - set(config.skip):
-                warnings.warn("this model is packed already, so weights and skip are ignored", stacklevel=2)
+                warnings.warn(
+                    "this model is packed already, so weights and skip are ignored", stacklevel=2
+                )
             config.update(precision=given.precision, precisions={}, compile=given.compile)
             return config
     return _transformers_merged(stored, given)

@@ -19,7 +19,9 @@ from ..weights.transfer import on_host
 from .config import METHOD, TilemulConfig
 from .loading import IN_A_LAYER
 
-_WEIGHTS = re.compile(r".*\.(safetensors|bin|gguf|h5|msgpack|onnx|ot|pth?|tflite)(\.index.*\.json)?")
+_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|gguf|h5|msgpack|onnx|ot|pth?|tflite)(\.index.*\.json)?"
+)
 # Of sentence-transformers' other modules, and of a tokeniser. Others hold more copies of the model.
 _FOLDERS = re.compile(r"\d+_\w+|additional_chat_templates")
 
@@ -36,7 +38,9 @@ def quantise(source: Path, target: Path, recipe: Recipe, progress: Progress) -> 
         for path in source.iterdir():
             if path.is_dir() and _FOLDERS.fullmatch(path.name):
                 shutil.copytree(path, draft / path.name)
-            elif path.is_file() and not (_WEIGHTS.fullmatch(path.name) or (draft / path.name).exists()):
+            elif path.is_file() and not (
+                _WEIGHTS.fullmatch(path.name) or (draft / path.name).exists()
+            ):
                 shutil.copyfile(path, draft / path.name)
         if target.exists():
             target.rmdir()
@@ -54,7 +58,11 @@ def _loaded(source: Path, recipe: Recipe, progress: Progress) -> tuple[Any, list
         tensors = kind(config).state_dict()
 
     skip = {x.rpartition(".")[0] for x in matching(tensors, recipe.skip, "--skip")}
-    named = [x for x in matching(tensors, recipe.include, "--include") if x.rpartition(".")[0] not in skip]
+    named = [
+        x
+        for x in matching(tensors, recipe.include, "--include")
+        if x.rpartition(".")[0] not in skip
+    ]
     packing = TilemulConfig(recipe.format, skip=sorted(skip), group=recipe.group)
     if named:
         packing.weights = dict.fromkeys(["", *sorted(named)], recipe.format)
@@ -67,7 +75,9 @@ def _loaded(source: Path, recipe: Recipe, progress: Progress) -> tuple[Any, list
             squares[name] += squared_error(packed, on_host(floats, name)[0])
 
         packing.handover.watchers.append(watch)
-        model, facts = kind.from_pretrained(source, quantization_config=packing, output_loading_info=True)
+        model, facts = kind.from_pretrained(
+            source, quantization_config=packing, output_loading_info=True
+        )
     # Such as BERT's pooler, which another class of model may want.
     spare = [x for x in facts["unexpected_keys"] if not IN_A_LAYER.search(x)]
     if spare and any(source.glob("*.safetensors")):
@@ -84,4 +94,6 @@ def _outcome(name: str, weight: Any, squares: Any) -> Outcome:
         return Outcome(name, tuple(weight.shape), source, None, weight.nbytes, weight.nbytes, 0.0)
     if squares is None:  # it came packed
         return Outcome(name, packed.shape, packed.format, None, packed.nbytes, packed.nbytes, 0.0)
-    return Outcome(name, packed.shape, source, packed.format, weight.nbytes, packed.nbytes, relative(squares))
+    return Outcome(
+        name, packed.shape, source, packed.format, weight.nbytes, packed.nbytes, relative(squares)
+    )

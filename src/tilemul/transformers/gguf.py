@@ -81,8 +81,13 @@ class _File:
             with torch.device("meta"):
                 self.model = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)](self.config)
         self.expected = self.model.state_dict()
-        self.names, self.steps = self._names(), GGUF_ARCHS.get(self.architecture, lambda _: [])(self.config)
-        kind = TENSOR_PROCESSORS.get(ALIKE.get(self.architecture, self.architecture), TensorProcessor)
+        self.names, self.steps = (
+            self._names(),
+            GGUF_ARCHS.get(self.architecture, lambda _: [])(self.config),
+        )
+        kind = TENSOR_PROCESSORS.get(
+            ALIKE.get(self.architecture, self.architecture), TensorProcessor
+        )
         self.processor = kind(self.config.to_dict())
 
     def _tokens(self) -> int:
@@ -109,8 +114,14 @@ class _File:
                 continue
             with blaming(part.path, name, NotImplementedError, RuntimeError):
                 if own not in self.expected:
-                    raise ValueError(f"Transformers' {type(self.model).__name__} has no place for it")
-                value = self._experts(name, own) if _EXPERTS.fullmatch(name) else self._value(name, own, undo)
+                    raise ValueError(
+                        f"Transformers' {type(self.model).__name__} has no place for it"
+                    )
+                value = (
+                    self._experts(name, own)
+                    if _EXPERTS.fullmatch(name)
+                    else self._value(name, own, undo)
+                )
                 form = self._form(own)
                 check_shape(form.shape_of(value) if type(value) is Packed else value.shape, form)
             found.add(own)

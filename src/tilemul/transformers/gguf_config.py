@@ -43,7 +43,9 @@ ALIKE = {"gemma": "gemma2"}  # Transformers has no mapping for these, and those 
 ROPE_TENSORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 
 
-def config_of(fields: Any, names: list[str], tokens: Callable[[], int], rope: Mapping[str, Array]) -> Any:
+def config_of(
+    fields: Any, names: list[str], tokens: Callable[[], int], rope: Mapping[str, Array]
+) -> Any:
     """`names` are all the tensors', and `rope` has the values of any `ROPE_TENSORS`."""
     architecture = fields["general.architecture"].contents()
     stated = {
@@ -57,8 +59,13 @@ def config_of(fields: Any, names: list[str], tokens: Callable[[], int], rope: Ma
         model_type = architecture
     if architecture == "llama" and stated.get("expert_count"):
         model_type = "mixtral"
-    if model_type not in CONFIG_MAPPING or CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"its architecture {architecture!r} is no causal language model of Transformers")
+    if (
+        model_type not in CONFIG_MAPPING
+        or CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        raise ValueError(
+            f"its architecture {architecture!r} is no causal language model of Transformers"
+        )
 
     kind = CONFIG_MAPPING[model_type]
     settings["vocab_size"] = tokens()
@@ -69,7 +76,9 @@ def config_of(fields: Any, names: list[str], tokens: Callable[[], int], rope: Ma
     if model_type in ("llama", "qwen3"):
         settings["attention_bias"] = "blk.0.attn_q.bias" in names
     if stated.get("block_count") == _LARGEST_GEMMAS.get(architecture, -1):
-        settings["query_pre_attn_scalar"] = stated["embedding_length"] // stated["attention.head_count"]
+        settings["query_pre_attn_scalar"] = (
+            stated["embedding_length"] // stated["attention.head_count"]
+        )
     if "rope.freq_base_swa" in stated and architecture == "gemma3":
         settings["rope_local_base_freq"] = stated["rope.freq_base_swa"]
     if scaling := _rope_scaling(architecture, stated, rope):
@@ -88,7 +97,9 @@ def _mapped(architecture: str, fields: Any, names: list[str]) -> dict[str, Any]:
         writer = gguf.GGUFWriter(Path(folder) / "header.gguf", known)
         for key, field in fields.items():
             if key.startswith(prefix) and ".rope.scaling." not in key:  # which it misreads
-                writer.add_key_value(f"{known}.{key.removeprefix(prefix)}", field.contents(), *field.types)
+                writer.add_key_value(
+                    f"{known}.{key.removeprefix(prefix)}", field.contents(), *field.types
+                )
             elif key.endswith(("_token_id", "general.name")):
                 writer.add_key_value(key, field.contents(), *field.types)
         writer.add_token_list(["a", "b"])
@@ -101,7 +112,9 @@ def _mapped(architecture: str, fields: Any, names: list[str]) -> dict[str, Any]:
         try:
             return dict(PreTrainedConfig.get_config_dict(folder, gguf_file="header.gguf")[0])
         except ValueError as error:
-            raise ValueError(f"Transformers has no mapping for its architecture {architecture!r}") from error
+            raise ValueError(
+                f"Transformers has no mapping for its architecture {architecture!r}"
+            ) from error
 
 
 def _rope_scaling(architecture: str, stated: dict[str, Any], rope: Mapping[str, Array]) -> Any:

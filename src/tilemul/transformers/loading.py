@@ -90,14 +90,18 @@ class Loading(ConversionOps):
     def _renamed(self, name: str) -> tuple[str, bool]:
         """The model's name for a stored tensor, and whether its values are converted too."""
         for steps in (steps_of(self.conversions), [[], []]):
-            own, pattern = rename_source_key(name, *steps, self.model.base_model_prefix, self.expected)
+            own, pattern = rename_source_key(
+                name, *steps, self.model.base_model_prefix, self.expected
+            )
             if own in self.expected or name not in self.expected:
                 break
         return own, pattern is not None
 
     def _own(self, modules: list[str]) -> list[str]:
         """Those of a saved model's modules that this one has, which may be of another class."""
-        names = (self._renamed(f"{x}.{leaf}")[0] for x in modules for leaf in ("weight", "down_proj"))
+        names = (
+            self._renamed(f"{x}.{leaf}")[0] for x in modules for leaf in ("weight", "down_proj")
+        )
         return [name.rpartition(".")[0] for name in names if name in self.expected]
 
     def _read(self, part: Part) -> None:
@@ -151,7 +155,9 @@ class Loading(ConversionOps):
                 continue
             try:
                 with self._blaming(name):
-                    weights[name] = self.expected[name] if self.error else self._weight(name, tensor)
+                    weights[name] = (
+                        self.expected[name] if self.error else self._weight(name, tensor)
+                    )
             except ValueError as error:
                 self.error, weights[name] = error, self.expected[name]  # which stays empty
         return {name: x for name, x in weights.items() if x is not None}
@@ -165,7 +171,10 @@ class Loading(ConversionOps):
             if name in self.refused:
                 return tensor
             packed = self._packed(name, tensor, form)
-        elif not (form.fits(packed) and (key in self.formats or (key in self.survey.tables and packed.format))):
+        elif not (
+            form.fits(packed)
+            and (key in self.formats or (key in self.survey.tables and packed.format))
+        ):
             return form.filled(unpacked(packed))
         earlier = self.done.setdefault(key, packed)
         is_tied = any(name in pair for pair in self.model.all_tied_weights_keys.items())
@@ -179,7 +188,9 @@ class Loading(ConversionOps):
 
         def pack(floats: Any, form: Form) -> Packed:
             try:
-                packed = packed_from(floats, form, format, self.config.group if format in QUANTISERS else None)
+                packed = packed_from(
+                    floats, form, format, self.config.group if format in QUANTISERS else None
+                )
             except ValueError as error:
                 raise ValueError(f"it {str(error).partition(' ')[2]}") from None
             for watch in self.watchers:

@@ -34,7 +34,9 @@ class Quantiser(HfQuantizer):
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
         if len(places) > 1 or places & {"disk", "meta"}:
-            raise ValueError(f"TilemulConfig needs the model on one device, not on {sorted(places)}")
+            raise ValueError(
+                f"TilemulConfig needs the model on one device, not on {sorted(places)}"
+            )
 
     @property
     def quantized_element_size(self) -> float | None:

@@ -20,7 +20,11 @@ def with_mxfp4(parts: list[Part]) -> list[Part] | None:
     every = {name: x for part in parts for name, x in part.tensors.items()}
 
     def joined(path: Path, name: str) -> Stored:
-        return Stored(None, partial(_mxfp4, path, name, every)) if name.endswith(_SCALES) else every[name]
+        return (
+            Stored(None, partial(_mxfp4, path, name, every))
+            if name.endswith(_SCALES)
+            else every[name]
+        )
 
     if not any(name.endswith(_BLOCKS) for name in every):
         return None
@@ -36,16 +40,24 @@ def _mxfp4(path: Path, name: str, every: dict[str, Stored]) -> Packed:
     with blaming(path, name):
         scales, blocks = every[name].read(), every[name.removesuffix(_SCALES) + _BLOCKS].read()
         if blocks.shape != (*scales.shape, 16) or scales.dtype != np.uint8 or scales.ndim != 3:
-            raise ValueError(f"it is {scales.dtype} {scales.shape}, and its blocks are {blocks.shape}")
+            raise ValueError(
+                f"it is {scales.dtype} {scales.shape}, and its blocks are {blocks.shape}"
+            )
         count, n, groups = scales.shape
         arrays = {"codes": blocks.reshape(count, n, -1).mT, "scales": mxfp4_scales(scales).mT}
-        return from_portable({"format": "mxfp4", "shape": [count, 32 * groups, n], "group": 32}, arrays)
+        return from_portable(
+            {"format": "mxfp4", "shape": [count, 32 * groups, n], "group": 32}, arrays
+        )
 
 
 def deferring(conversion: Any, wants: Callable[[str], bool]) -> Any:
     """Transformers would stack all of a layer's experts in floats, and then copy them again."""
     first = next(iter(getattr(conversion, "operations", ())), None)
-    if isinstance(first, MergeModulelist) and not first.dim and len(conversion.target_patterns) == 1:
+    if (
+        isinstance(first, MergeModulelist)
+        and not first.dim
+        and len(conversion.target_patterns) == 1
+    ):
         conversion.operations = [_Defer(conversion.operations, wants)]
     return conversion
 
@@ -68,13 +80,19 @@ class _Defer(ConversionOps):
             return merged(slice(None))
         ((name, first),) = merged(slice(1)).items()
         shape = min(map(len, input_dict.values())), *first.shape[1:]
-        return {name: _Stack(shape, first.dtype, first.device, lambda i: merged(slice(i, i + 1))[name][0])}
+        return {
+            name: _Stack(
+                shape, first.dtype, first.device, lambda i: merged(slice(i, i + 1))[name][0]
+            )
+        }
 
 
 class _Stack:
     """As much of a tensor as packing needs. Each matrix is put together when it is asked for."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: Any, device: Any, matrix: Callable[[int], Any]) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], dtype: Any, device: Any, matrix: Callable[[int], Any]
+    ) -> None:
         self.shape, self.dtype, self.device, self._matrix = shape, dtype, device, matrix
 
     def __getitem__(self, index: int) -> Any:

@@ -12,6 +12,7 @@ from ..core.problem import Matrices
 from ..core.stores import as_integer
 from ..interop.tensors import array_layout
 from . import packed
+from .calibrate import Calibration, calibrated, gram_of
 from .codes import FOUR_BIT_GROUP, format_name, group_size
 from .packed import PLAIN_FORMATS, Packed
 from .quantise import INT8_GROUP, QUANTISERS, quantise
@@ -20,7 +21,7 @@ from .transfer import home_of, on_host
 PACK_FORMATS = (*PLAIN_FORMATS, *QUANTISERS)
 
 
-def pack(b: Any, format: Any = None, *, group: int | None = None) -> Packed:
+def pack(b: Any, format: Any = None, *, group: int | None = None, activations: Any = None) -> Packed:
     """Copies the (K, N) matrix `b`, or a stack of them, into the layout that kernels read fastest.
 
     Pass a linear layer's weight as `weight.T`. No gradient reaches `b`. A CUDA tensor is packed
@@ -31,19 +32,37 @@ def pack(b: Any, format: Any = None, *, group: int | None = None) -> Packed:
             "int4", "float8_e4m3fn" and "mxfp4" quantise them, with scales.
         group: How many values along K share a scale. By default 32 for the 4-bit formats, 128
             for "int8", and the whole column for float8.
+        activations: Typical rows (..., K) that will be multiplied by it. It is then quantised for
+            the least error in those products, and not in its own values.
     """
     values = on_host(b, "b")[0]
     if values.ndim not in (2, 3):
         raise ValueError(f"b must be a matrix (K, N) or a stack (E, K, N), not {values.shape}")
+    calibration = _calibration(activations, values.shape[-2], format)
     if values.ndim == 2:
-        return _matrix(values, format, group).to(home_of(b))
-    return packed.stacked(len(values), lambda i: _matrix(values[i], format, group)).to(home_of(b))
+        return _matrix(values, format, group, calibration).to(home_of(b))
+    stack = packed.stacked(len(values), lambda i: _matrix(values[i], format, group, calibration))
+    return stack.to(home_of(b))
 
 
-def _matrix(matrix: Array, format: Any, group: int | None) -> Packed:
+def _calibration(activations: Any, k: int, format: Any) -> Calibration | None:
+    """`accelerate` has one ready."""
+    if activations is None or type(activations) is Calibration:
+        return activations
+    if format is None or format_name(format, PACK_FORMATS) not in QUANTISERS:
+        raise ValueError(f"activations is for formats with scales, and {format!r} has none")
+    x = on_host(activations, "activations")[0]
+    if x.shape[-1:] != (k,):
+        raise ValueError(f"activations must have the shape (rows, {k}), as b's K, not {x.shape}")
+    if x.dtype.kind == "c":
+        raise TypeError(f"activations must be real, not {x.dtype.name}")
+    return Calibration.of(gram_of(x))
+
+
+def _matrix(matrix: Array, format: Any, group: int | None, calibration: Calibration | None) -> Packed:
     layout = array_layout(matrix, "b")
     held = describe(matrix.shape, layout.dtype, format, group)
-    return _packed(held, Matrices.of(layout), matrix, lambda run: matrix[:, run], "b")
+    return _packed(held, Matrices.of(layout), matrix, lambda run: matrix[:, run], "b", calibration)
 
 
 def pack_filter(w: Any, format: Any = None, *, groups: int = 1, group: int | None = None) -> Packed:
@@ -51,6 +70,12 @@ def pack_filter(w: Any, format: Any = None, *, groups: int = 1, group: int | Non
 
     `format` and `group` are as for `pack`; each output channel is a column.
     """
+    return calibrated_filter(w, format, groups, group, None)
+
+
+def calibrated_filter(
+    w: Any, format: Any, groups: int, group: int | None, calibration: Calibration | None
+) -> Packed:
     filters, device = on_host(w, "w")
     if filters.ndim not in (3, 4):
         raise ValueError(f"w must be a filter (O, I, H, W) or (O, I, W), not {filters.shape}")
@@ -62,12 +87,12 @@ def pack_filter(w: Any, format: Any = None, *, groups: int = 1, group: int | Non
     def columns(run: slice) -> Array:
         return filters[run].T.reshape(held.k, len(filters[run]))
 
-    weights = _packed(held, Matrices.of_filter(layout), filters, columns, "w")
+    weights = _packed(held, Matrices.of_filter(layout), filters, columns, "w", calibration)
     return packed.as_filter(weights, filters.shape).to(device)
 
 
 def _packed(
-    held: Weights, matrix: Matrices, data: Array, columns: Callable[[slice], Array], name: str
+    held: Weights, matrix: Matrices, data: Array, columns: Callable[[slice], Array], name: str, calibration: Calibration | None
 ) -> Packed:
     if not (scheme := held.scheme):
         try:
@@ -77,11 +102,12 @@ def _packed(
                 f"{name} has a value too large for the format {held.format!r}"
             ) from None
     try:
+        shape = held.k, held.n
+        if calibration and held.n:
+            parts = calibrated(scheme, held.group, shape, columns, calibration)
+            return packed.quantised(scheme.format, held.group, shape, lambda run: {x: y[:, run] for x, y in parts.items()})
         return packed.quantised(
-            scheme.format,
-            held.group,
-            (held.k, held.n),
-            lambda run: quantise(scheme.format, held.group, columns(run)),
+            scheme.format, held.group, shape, lambda run: quantise(scheme.format, held.group, columns(run))
         )
     except ValueError as error:
         raise ValueError(f"{name} cannot be quantised: {error}") from None

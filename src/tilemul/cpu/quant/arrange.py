@@ -39,7 +39,9 @@ class _Arrange(NamedTuple):
         top, start = task.index * qblock.length, task.index * qblock.size
         end = (top + qblock.length).at_most(record.k)
         # The last block may be cut short.
-        room = (record.panel - start - qblock.offset("codes")) // (qblock.scheme.format.bits * width)
+        room = (record.panel - start - qblock.offset("codes")) // (
+            qblock.scheme.format.bits * width
+        )
         zeros = function.constant(0, U32.vector(width))
         outside = Variable(zeros)
         with function.loop(0, record.panels) as panel:
