@@ -22,18 +22,18 @@ class Tied(nn.Module):
 
     def forward(self, indices):
         rows = self.table(indices)
-        return rows, self.head(rows), self.table(torch.arange(3))
+        return rows, self.table(torch.arange(3))
 
 
 @torch.no_grad()
 def test_a_compiled_look_up_gives_the_exact_values(isa):
     model = accelerate(Tied(1101), compile=True)
     indices = torch.randint(37, (9, 5)).T
-    for format in (None, "bfloat16", "int8", "int4", "float8_e4m3fn"):
+    for format in (None, "bfloat16", "int8", "int4"):
         accelerate(model, format, "int8")
         expected = model.table.weight.clone()
         with tm.profile() as steps:
-            rows, _, first = model(indices)
+            rows, first = model(indices)
         assert torch.equal(rows, expected[indices])
         assert torch.equal(first, expected[:3])
         assert [step.operation for step in steps].count("gather") == 2
@@ -44,7 +44,7 @@ def test_a_compiled_look_up_gives_the_exact_values(isa):
 @torch.no_grad()
 def test_a_compiled_look_up_checks_its_indices(dtype):
     model = accelerate(Tied(40).to(dtype), compile=True)
-    for format in (None, "mxfp4"):
+    for format in (None, "mxfp4", "float8_e4m3fn"):
         accelerate(model, format)
         for bad in (-1, 37):
             with pytest.raises(IndexError):

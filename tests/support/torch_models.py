@@ -63,9 +63,7 @@ def tiny(kind, **sizes):
     import transformers
 
     config = transformers.AutoConfig.for_model(kind, **sizes)
-    auto = (
-        transformers.AutoModelForCausalLM if kind in _DECODERS else transformers.AutoModel
-    )
+    auto = transformers.AutoModelForCausalLM if kind in _DECODERS else transformers.AutoModel
     return auto.from_config(config).eval()
 
 

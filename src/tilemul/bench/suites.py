@@ -34,7 +34,9 @@ SUITES = {
     "attention": Suite(
         ("float32", "bfloat16"), attention.CASES, attention.drawn, attention.CONTENDERS
     ),
-    "experts": Suite(("bfloat16", "w8a8", "w4a8"), experts.CASES, experts.drawn, experts.CONTENDERS),
+    "experts": Suite(
+        ("bfloat16", "w8a8", "w4a8"), experts.CASES, experts.drawn, experts.CONTENDERS
+    ),
     "einsum": Suite(("float32",), science.CONTRACTIONS, science.drawn, science.CONTENDERS),
     "chains": Suite(("float32",), science.CHAINS, science.drawn, science.ORDERED),
     "complex": Suite(
@@ -45,7 +47,9 @@ SUITES = {
     "corners": Suite(corners.TYPES, corners.CORNERS, corners.drawn, corners.CONTENDERS, seed=0),
     "models": Suite(("float32", "int8"), models.RUNS, models.drawn, models.CONTENDERS),
     "decoders": Suite(("int8", "int4"), decoders.TEXTS, decoders.drawn, decoders.CONTENDERS),
-    "speech": Suite(("float32", "int8"), decoders.SPEECHES, decoders.drawn_speech, decoders.TRANSCRIBERS),
+    "speech": Suite(
+        ("float32", "int8"), decoders.SPEECHES, decoders.drawn_speech, decoders.TRANSCRIBERS
+    ),
 }
 GPU_SUITES = {
     "cuda": Suite(("bfloat16",), gpu.PRODUCTS, gpu.drawn, gpu.CONTENDERS),
