@@ -9,8 +9,17 @@ from .output import progress, show, show_json
 
 
 def pack(source: Path, target: Path, recipe: Recipe, as_json: bool) -> None:
-    outcomes, format = quantise(source, target, recipe, partial(progress, "Packing")), recipe.format
-    before, after = sum(x.bytes_before for x in outcomes), target.stat().st_size
+    bar, format = partial(progress, "Packing"), recipe.format
+    if (source / "config.json").is_file() and not (
+        target.suffix == ".safetensors" or target.is_file()
+    ):
+        from ..transformers import folders
+
+        outcomes = folders.quantise(source, target, recipe, bar)
+        after = sum(file.stat().st_size for file in target.glob("*.safetensors"))
+    else:
+        outcomes, after = quantise(source, target, recipe, bar), target.stat().st_size
+    before = sum(x.bytes_before for x in outcomes)
     if as_json:
         totals = {"bytes_before": before, "bytes_after": after}
         tensors = [x._asdict() for x in outcomes]

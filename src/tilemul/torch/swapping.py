@@ -1,7 +1,7 @@
 """`accelerate`: reading its arguments, packing the weights, and only then changing the model."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -15,12 +15,14 @@ from ..dispatch.request import check_precision
 from ..weights.codes import format_name
 from ..weights.pack import PACK_FORMATS
 from ..weights.packed import PLAIN_FORMATS, Packed
+from ..weights.quantise import QUANTISERS
+from .calibrating import calibrations
 from .compiling import compile_in_place
-from .layers import Swapped, has_inputs_first, kind_of, swapped_class
-from .operators import as_tensor
+from .layers import Swapped, form_of, kind_of, swapped_class, weight_names
+from .operators import as_tensor, unpacked
 from .parameter import PackedWeight, attributes_of, holding
 from .survey import Owners, Survey, is_dense
-from .values import Form, Values, packed_from
+from .values import Values, packed_from
 
 
 def accelerate(
@@ -30,6 +32,7 @@ def accelerate(
     skip: Iterable[str] = (),
     *,
     compile: bool = False,
+    calibrate: Callable[[Any], object] | None = None,
 ) -> Any:
     """Swaps the model's linear and convolution layers for tilemul's, in place, and returns it.
 
@@ -40,20 +43,22 @@ def accelerate(
         precision: As for `matmul`.
         skip: Names of modules to leave alone.
         compile: Whether inference runs the whole model as native programs, from its first call.
+        calibrate: A function that runs the model which it is given on some typical inputs. Weights
+            are then quantised to suit those. For a large model it is called several times.
 
     `summary(model)` shows what was swapped. After an error, the model is as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     check_precision(precision)
+    if not (calibrate is None or callable(calibrate)):
+        raise TypeError(
+            f"calibrate must be a function that runs the model, not a {type(calibrate).__name__}"
+        )
     if compile:
         from . import compiler  # noqa: F401  # it refuses a PyTorch that is too old
-    modules, skipped = dict(model.named_modules(remove_duplicate=False)), list[Any]()
-    for name in [skip] if isinstance(skip, str) else skip:
-        if name not in modules:
-            raise ValueError(f"skip names {name!r}, and {_nearest(name, modules)}")
-        skipped += modules[name].modules()
-    _swap_all(Survey(model, skipped), weights, precision)
+    skipped = skipped_modules(model, skip)
+    _swap_all(Survey(model, skipped), weights, precision, calibrate)
     for module in skipped:
         if kind_of(type(module)):
             module.skipped_by_tilemul = True
@@ -63,39 +68,81 @@ def accelerate(
     return model
 
 
-def _swap_all(survey: Survey, weights: Any, precision: str | None) -> None:
-    if isinstance(weights, Mapping):
-        formats, given = _read(survey, weights)
-        _check_effect(survey, formats)
-    else:
-        formats, given = _read(survey, {"": weights})
-    packed = [
-        (owners, _packed(owners, formats, given.pop(key, (None, None))[1]))
-        for key, owners in survey.chosen.items()
-    ]
+def skipped_modules(model: nn.Module, skip: Iterable[str]) -> list[Any]:
+    modules, skipped = dict(model.named_modules(remove_duplicate=False)), list[Any]()
+    for name in [skip] if isinstance(skip, str) else skip:
+        if name not in modules:
+            raise ValueError(f"skip names {name!r}, and {_nearest(name, modules)}")
+        skipped += modules[name].modules()
+    return skipped
+
+
+def formats_of(survey: Survey, weights: Any) -> dict[int, str | None]:
+    """What `accelerate` would make of each weight that it can swap, by identity."""
+    formats, _ = _read(survey, weights)
+    return {key: _format(owners, formats) for key, owners in survey.chosen.items()}
+
+
+def _swap_all(survey: Survey, weights: Any, precision: str | None, calibrate: Any) -> None:
+    formats, given = _read(survey, weights)
+    for name in survey.empty:
+        if id(survey.tensors[name]) not in given:
+            raise ValueError(
+                f"{name!r} is on the meta device, and weights gives it no values; pass a whole "
+                "checkpoint, or load the model with tilemul.transformers.TilemulConfig"
+            )
+    weights, held = {id(x): x for x in survey.tensors.values()}, {}
+    if calibrate:
+        if given:
+            raise ValueError("calibrate runs the model as it is, so weights may give only formats")
+        layers = {
+            key: [module for _, module in owners]
+            for key, owners in survey.chosen.items()
+            if (format := _format(owners, formats)) in QUANTISERS
+            and not _is_packed(weights[key], format)
+        }
+        for key, calibration in calibrations(survey.modules[""], layers, calibrate):
+            held[key] = _packed(survey.chosen[key], weights[key], formats, None, calibration)
+    for key, owners in survey.chosen.items():
+        if key not in held:
+            held[key] = _packed(owners, weights[key], formats, given.pop(key, (None, None))[1])
     values = [(tensor, _values_for(tensor, value)) for tensor, value in given.values()]
     for tensor, _ in values:  # raises if it cannot be written
         tensor.detach().copy_(tensor.detach().clone())
 
     for tensor, value in values:
-        tensor.detach().copy_(value)
-    for owners, held in packed:
-        weight = _replaced(owners[0][1].weight, held)
+        if tensor.is_meta:
+            _fill(survey, tensor, value)
+        else:
+            tensor.detach().copy_(value)
+    for key, owners in survey.chosen.items():
+        weight = _replaced(old := weights[key], held[key])
         for _, module in owners:
             if not isinstance(module, Swapped):
                 module.__class__ = swapped_class(module.__class__)
-            module._parameters["weight"] = weight
+            names = [x for x in weight_names(module) if module._parameters[x] is old]
+            module._parameters.update(dict.fromkeys(names, weight))
             if precision:
                 module.tilemul_precision = precision
 
 
-def _read(
-    survey: Survey, weights: Mapping[Any, Any]
-) -> tuple[dict[str, Any], dict[int, tuple[Any, Any]]]:
+def _fill(survey: Survey, empty: Any, value: Any) -> None:
+    """Puts a copy of the value in each place that an empty tensor has."""
+    value = value.clone(memory_format=torch.contiguous_format)
+    if isinstance(empty, nn.Parameter):
+        value = nn.Parameter(value, empty.requires_grad)
+    for name in survey.empty:
+        if survey.tensors[name] is empty:
+            module, _, leaf = name.rpartition(".")
+            setattr(survey.modules[module], leaf, value)
+
+
+def _read(survey: Survey, weights: Any) -> tuple[dict[str, Any], dict[int, tuple[Any, Any]]]:
     """Formats by module; and by the identity of each tensor that is given values, both."""
     formats: dict[str, Any] = {}
     given: dict[int, tuple[Any, Any]] = {}
-    for name, value in weights.items():
+    is_mapping = isinstance(weights, Mapping)
+    for name, value in weights.items() if is_mapping else [("", weights)]:
         is_module = name in survey.modules
         if not is_module and name not in survey.tensors:
             known = [*survey.modules, *survey.tensors]
@@ -103,20 +150,27 @@ def _read(
         module, _, leaf = (name, "", "weight") if is_module else name.rpartition(".")
         if not isinstance(value, Packed | np.ndarray | torch.Tensor):
             format = None if value is None else format_name(value, PACK_FORMATS)
-            if leaf != "weight":
+            if leaf not in ("weight", *weight_names(survey.modules[module])):
                 raise ValueError(f"weights gives {name!r} a format, which only a weight can have")
+            if format and is_mapping:
+                survey.choose(survey.modules[module]._parameters.get(leaf))
+            module = module if leaf == "weight" else name
             if formats.setdefault(module, format) != format:
                 raise ValueError(f"weights gives {module!r} two formats")
             continue
         tensor = survey.tensors.get(f"{module}.{leaf}".lstrip("."))
         if tensor is None:
             raise ValueError(f"weights gives values to {name!r}, which has no weight")
+        if getattr(value, "is_meta", False):
+            raise ValueError(f"weights gives {name!r} a tensor on the meta device, which is empty")
         shape = tuple(value.shape)
         if type(value) is Packed:
-            turned = len(shape) == 2 and not has_inputs_first(type(survey.modules[module]))
-            shape = shape[::-1] if turned else shape
-            if id(tensor) not in survey.chosen:
-                value = value.unpack().T if turned else value.unpack()
+            if value.format:
+                survey.choose(tensor)
+            form = form_of(survey.modules[module], tensor)
+            shape = form.shape_of(value)
+            if id(tensor) not in survey.chosen or not form.fits(value):
+                value = form.turned(unpacked(value))
         if shape != tensor.shape:
             raise ValueError(
                 f"weights gives {name!r} the shape {shape}, and it has {tuple(tensor.shape)}"
@@ -124,6 +178,8 @@ def _read(
         if id(tensor) in given:
             value = _agreed(name, tensor, given[id(tensor)][1], value)
         given[id(tensor)] = tensor, value
+    if is_mapping:
+        _check_effect(survey, formats)
     return formats, given
 
 
@@ -151,29 +207,46 @@ def _check_effect(survey: Survey, formats: Iterable[str]) -> None:
             raise ValueError(f"weights names {name!r}, where nothing can be swapped: {why}")
 
 
-def _packed(owners: Owners, formats: dict[str, Any], value: Any) -> Values:
-    name, module = next(owner for owner in owners if kind_of(type(owner[1])))
-    weight, subject = module.weight, f"the weight of {name or 'the model'!r}"
-    form = Form.of(weight, has_inputs_first(type(module)))
+def _subject(owners: Owners) -> str:
+    name = next((name for name, module in owners if kind_of(type(module))), owners[0][0])
+    return f"the weight of {name or 'the model'!r}"
+
+
+def _format(owners: Owners, formats: dict[str, Any], value: Any = None) -> Any:
+    """That of the module itself, or else of its nearest container."""
     exact = [x for x, _ in owners if x in formats]
     wishes = {formats[x] for x in exact}
     if len(wishes | ({value.format} if type(value) is Packed else set())) > 1:
-        raise ValueError(f"weights gives {subject} two formats, through {exact}")
+        raise ValueError(f"weights gives {_subject(owners)} two formats, through {exact}")
     containers = [x for x in formats for owner, _ in owners if _holds(x, owner)]
-    format = formats[max(exact or containers, key=len)] if containers else None
+    return formats[max(exact or containers, key=len)] if containers else None
 
-    if value is None and type(weight) is PackedWeight and weight.held.form == form:
-        earlier = weight.held.settle()
-        if earlier and format in (None, earlier.format):
-            return weight.held  # type: ignore[no-any-return]
+
+def _is_packed(weight: Any, format: str | None) -> bool:
+    """In that format, if there is one."""
+    earlier = type(weight) is PackedWeight and weight.held.settle()
+    return bool(earlier and format in (None, earlier.format))
+
+
+def _packed(
+    owners: Owners, weight: Any, formats: dict[str, Any], value: Any, calibration: Any = None
+) -> Values:
+    format = _format(owners, formats, value)
+    form = form_of(owners[0][1], weight)._replace(device=_home(weight))
+    if value is None and _is_packed(weight, format) and weight.held.form == form:
+        return weight.held  # type: ignore[no-any-return]
     if type(value) is not Packed:
         try:
             values = weight.held.read() if type(weight) is PackedWeight else weight.detach()
             values = values if value is None else _values_for(weight, value)
-            value = packed_from(values, form.inputs_first, format)
+            value = packed_from(values, form, format, None, calibration)
         except ValueError as error:
-            raise ValueError(f"{subject} {str(error).partition(' ')[2]}") from None
-    return Values(form, value.to(weight.device))
+            raise ValueError(f"{_subject(owners)} {str(error).partition(' ')[2]}") from None
+    return Values(form, value.to(form.device))
+
+
+def _home(tensor: Any) -> Any:
+    return torch.device("cpu") if tensor.is_meta else tensor.device
 
 
 def _nearest(name: Any, known: Iterable[str]) -> str:
@@ -183,7 +256,7 @@ def _nearest(name: Any, known: Iterable[str]) -> str:
 
 def _values_for(tensor: Any, value: Any) -> Any:
     value = as_tensor(value) if isinstance(value, np.ndarray) else value.detach()
-    return value.to(tensor.device, tensor.dtype)
+    return value.to(_home(tensor), tensor.dtype)
 
 
 def _replaced(old: Any, held: Values) -> Any:
