@@ -48,6 +48,20 @@ def test_one_translation_serves_every_size(translations):
     assert len(translations) == 1
 
 
+def test_sizes_may_pass_through_int32_and_into_a_fallback(translations):
+    text = """(float[n] x) => (float[?, 2] y, int32 bits) {
+        shape = Shape(x)
+        narrow = Cast<to=6>(shape)
+        half = Div(narrow, two)
+        bits = ReduceProd<keepdims=0>(half)
+        both = Concat<axis=0>(half, two)
+        sizes = Cast<to=7>(both)
+        y = Reshape(x, sizes)
+    }"""
+    agreeing(model(text, two=np.int32([2])), [{"x": normal(n)} for n in (6, 2, 10)])
+    assert len(translations) == 2
+
+
 def test_sizes_that_were_equal_or_one_may_stop_being_so():
     proto = model("(float[a, b] x, float[c, d] y) => (float[e, f] z) { z = Sub(x, y) }")
     pairs = [(3, 3), (1, 3), (3, 1), (1, 1), (0, 1), (2, 2)]

@@ -107,9 +107,9 @@ def bench(
     suite: Annotated[
         str | None,
         Option(
-            help="Any of matmul, weights, conv, winograd, search, index, attention, einsum, "
-            "chains, complex, gram, dask, corners, models, decoders, speech and limits; all of those, "
-            "which takes two hours; or cuda and cuda8. By default, a few products."
+            help="Any of matmul, weights, conv, winograd, search, index, attention, experts, "
+            "einsum, chains, complex, gram, dask, corners, models, decoders, speech and limits; "
+            "all of those, which takes two hours; or cuda and cuda8. By default, a few products."
         ),
     ] = None,
     types: Annotated[
@@ -169,7 +169,13 @@ def pack(
             help="A safetensors or GGUF file. For shards: any one, their index or their folder.",
         ),
     ],
-    target: Annotated[Path, Argument(metavar="OUT", help="The safetensors file to write.")],
+    target: Annotated[
+        Path,
+        Argument(
+            metavar="OUT",
+            help="The safetensors file to write; or, for a model's folder, a new folder.",
+        ),
+    ],
     format: Annotated[Format, Option(help="What each layer's matrix becomes.")] = "int8",
     group: Group = None,
     skip: Annotated[

@@ -3,7 +3,7 @@
 import errno
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -99,8 +99,8 @@ def _check_target(target: Path, inputs: list[Path], source: bytes) -> None:
 
 def _converted(tensors: dict[str, Stored], recipe: Recipe) -> Iterator[tuple[Any, Outcome]]:
     wanted = describe((1, 1), FLOAT32, recipe.format, recipe.group)
-    chosen = roles.multiplied(tensors) | _matching(tensors, recipe.include, "--include")
-    chosen -= _matching(tensors, recipe.skip, "--skip")
+    chosen = roles.multiplied(tensors) | matching(tensors, recipe.include, "--include")
+    chosen -= matching(tensors, recipe.skip, "--skip")
     orders = roles.Orders({name: x.shape for name, x in tensors.items() if x.shape is not None})
     for name, stored in tensors.items():
         value = stored.read()
@@ -116,7 +116,7 @@ def _converted(tensors: dict[str, Stored], recipe: Recipe) -> Iterator[tuple[Any
             )
 
 
-def _matching(tensors: dict[str, Stored], patterns: Sequence[str], option: str) -> set[str]:
+def matching(tensors: Collection[str], patterns: Sequence[str], option: str) -> set[str]:
     found = set()
     for pattern in patterns:
         if not (names := {name for name in tensors if fnmatchcase(name, pattern)}):
@@ -143,8 +143,17 @@ def _packed(
     except ValueError as error:
         cause = str(error).removeprefix("b ")
         raise ValueError(f"the tensor {name!r} {cause}; --skip keeps it as it is") from None
+    return weights, relative(squared_error(weights, matrix))
+
+
+def squared_error(weights: Packed, values: Array) -> Array:
+    """Of a matrix or filter against the values that it was made from; and their own squares."""
     squares = np.zeros(2)
-    for chunk in chunks_of(*weights.shape):
-        exact = matrix[:, chunk].astype(np.float64)
+    for chunk in chunks_of(*weights._weights[:2]):
+        exact = (values[chunk] if values.ndim > 2 else values[:, chunk]).astype(np.float64)
         squares += [np.square(x).sum() for x in (weights.unpack(chunk) - exact, exact)]
-    return weights, float(np.sqrt(squares[0] / squares[1])) if squares[1] else 0.0
+    return squares
+
+
+def relative(squares: Array) -> float:
+    return float(np.sqrt(squares[0] / squares[1])) if squares[1] else 0.0

@@ -12,6 +12,7 @@ class Stored(NamedTuple):
 
     shape: tuple[int, ...] | None  # None for a `Packed`
     read: Callable[[], Any]
+    blocks: Any = None  # in a GGUF file: reads it without decoding it
 
 
 class Split(NamedTuple):
@@ -33,6 +34,8 @@ class Part(NamedTuple):
     packed: Collection[str] = ()  # the names that `save` was given a `Packed` for
     origin: str | None = None  # if `tilemul pack` wrote it
     split: Split | None = None
+    model: Any = None  # the manifest of the whole model, if `save_pretrained` wrote it
+    fields: Any = None  # a GGUF file's metadata, but for long lists such as its vocabulary
 
 
 class BadFileError(ValueError):

@@ -101,7 +101,8 @@ def _step(node: Node, *inputs: Array) -> Any:
     operation, shape, options = node.operation, node.shape, node.options
     has_sizes = any(x.dtype == object for x in inputs)
     if operation == "number":
-        return np.array(options) if type(options) is not Symbolic or node.dtype == INT64 else None
+        is_exact = type(options) is not Symbolic or node.dtype in (INT32, INT64)
+        return np.array(options) if is_exact else None
     if operation == "input":
         return options if isinstance(options, np.ndarray) else None
     if operation == "cast":

@@ -5,6 +5,7 @@ checked against the standard; shapes are the rule's to check. It raises ValueErr
 standard forbids, and NotImplementedError for a case that it leaves to the reference.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar
@@ -62,7 +63,7 @@ def values(x: Node | Sequence[Any]) -> list[Any]:
     tensor has been computed."""
     if not isinstance(x, Node):
         return list(x)
-    check(at_hand(np.prod(x.shape, dtype=object)) <= _MOST_VALUES, "an input is far too long")
+    check(at_hand(math.prod(x.shape)) <= _MOST_VALUES, "an input is far too long")
     if not is_known(x):
         raise Unknown(x)
     return [x.options] if x.operation == "number" else list(evaluated(x).ravel().tolist())

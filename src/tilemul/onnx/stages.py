@@ -116,8 +116,7 @@ def _fixed(x: Node, call: Call) -> Any:
         return x.options
     if is_packed(x):
         return x.options._storage
-    with call.translating():
-        array = x.options if x.operation == "input" else evaluated(x)
+    array = x.options if x.operation == "input" else evaluated(x)
     if array.dtype == object:
         array = np.array([call.value(size) for size in array.flat], object).reshape(array.shape)
     return np.asarray(array, x.dtype.to_numpy(), order="C")

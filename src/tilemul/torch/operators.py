@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..core.formats import Array
+from ..core.formats import Array, Weights
 from ..cpu.runtime import pool
 from ..dispatch.lowering.convolution import convolution
 from ..dispatch.lowering.operation import Operation
@@ -54,12 +54,15 @@ def as_tensor(array: Array) -> Any:
     return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
 
 
+def threads() -> int:
+    return int(min(pool.get_num_threads(), torch.get_num_threads()))
+
+
 def apply(x: Any, weights: Packed, bias: Any, layer: Layer) -> Any:
     """The layer's result, with the strides that PyTorch would give it."""
-    threads = min(pool.get_num_threads(), torch.get_num_threads())
     y = dispatch(
         of_product, layer.operation, x, weights, None, x.dtype, None, bias, None,
-        None, None, layer.precision, None, None, None, threads,
+        None, None, layer.precision, None, None, None, threads(),
     )  # fmt: skip
     if not layer.stride:
         return y.contiguous()
@@ -113,11 +116,17 @@ def _(x: Any, weight: Any, bias: Any, data: Any, description: str, *fields: Any)
 
 def _shape(description: str, inputs_first: bool) -> tuple[int, ...]:
     held = weights_of(description)
-    return held.filter or (held.shape if inputs_first else held.shape[::-1])
+    return held.shape if inputs_first else outputs_first(held)
+
+
+def outputs_first(held: Weights) -> tuple[int, ...]:
+    """The shape that `unpacked` gives."""
+    return held.filter or (*held.stack, held.n, held.k)
 
 
 def unpacked(packed: Packed, rows: Any = None) -> Any:
-    """A filter, or a matrix's columns as rows. They are on the CPU, unless `rows` are on a GPU."""
+    """A filter, or each matrix's columns as rows. They are on the CPU, unless `rows` are on a
+    GPU."""
     if rows is not None and rows.is_cuda and packed.device.is_cuda and len(packed.shape) == 2:
         inside = (rows >= 0) & (rows < packed.shape[1])  # which the host does not wait to see
         torch._assert_async(inside.all(), "index out of range in self")
@@ -125,7 +134,7 @@ def unpacked(packed: Packed, rows: Any = None) -> Any:
     if rows is not None and ((rows < 0) | (rows >= packed.shape[1])).any():
         raise IndexError("index out of range in self")
     values = packed.unpack(None if rows is None else rows.cpu().numpy())
-    return as_tensor(values if values.ndim > 2 else values.T)
+    return as_tensor(values if packed._weights.filter else values.mT)
 
 
 @torch.library.custom_op("tilemul::unpack", mutates_args=())

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ...graph import nodes
 from ...graph.nodes import Node
 from ..parameter import PackedWeight
-from . import movement, pointwise, products, reductions  # noqa: F401  # they fill RULES
+from . import movement, pointwise, products, reductions, routing  # noqa: F401  # they fill RULES
 from .rules import RULES, Like
 from .schedule import Schedule
 from .stages import TYPES
@@ -33,7 +33,12 @@ _TOLD = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocki
 _QUESTIONS = "prim.", "sym_", "is_", "_has_compatible", "_assert_tensor_metadata"
 # Their decompositions round in other places than they do, which can change an index.
 _ROUNDED_OTHERWISE = "linspace", "logspace", "grid_sampler_2d"
-_TAKE_PACKED = {"tilemul.layer": 1, "linear": 1, "embedding": 0}  # as which argument
+_TAKE_PACKED = {
+    "tilemul.layer": 1,
+    "tilemul.experts": 1,
+    "linear": 1,
+    "embedding": 0,
+}  # as which argument
 
 
 class Uncapturable(Exception):
@@ -127,7 +132,7 @@ class Capture(TorchDispatchMode):
             if packed:
                 node = nodes.given(packed.shape, TYPES[real.dtype], is_packed=True)
                 self.schedule.given(node, held, True)
-                storage.node = node if real.inputs_first or real.ndim > 2 else nodes.transpose(node)
+                storage.node = nodes.transpose(node) if real.held.form.is_turned else node
         return fake
 
     def run(self, graph: Callable[..., Any], fakes: list[Any]) -> Any:
@@ -231,6 +236,7 @@ class Capture(TorchDispatchMode):
             return NotImplemented
         out = Like(self._shape(fakes[0]), TYPES[fakes[0].dtype], self._precision)
         placed, named = _in_full(op, args, kwargs)
+        placed = [_decided(x) if name == "add" else x for x in placed]
         placed, named = self._known(placed), {key: self._known(x) for key, x in named.items()}
         try:
             _signature(rule).bind(out, *placed, **named)
@@ -383,6 +389,18 @@ class Capture(TorchDispatchMode):
         for view in views:
             held = view.replay(held)
         return held
+
+
+def _decided(x: Any) -> Any:
+    """A maximum as the side that is greater now, which Dynamo then guards. Passes cannot otherwise
+    compare the positions in a sliding window."""
+    if not isinstance(x, torch.SymInt) or (most := x.node.expr).func.__name__ != "Max":
+        return x
+    first, second, *others = most.args
+    if others:
+        return x
+    side = second if x.node.shape_env.evaluate_expr(second > first) else first
+    return x.node.shape_env.create_symintnode(side, hint=x.node.hint)
 
 
 def _unviewed(view: Node, values: Node) -> Node:
