@@ -247,7 +247,9 @@ def test_gelu_is_found_in_any_order(root, half, dtype, is_found):
     assert "gelu" not in steps(passes.find_gelu([given((3,), dtype) * step * half]))
 
 
-@pytest.mark.parametrize(("axis", "fill", "sides"), [(2, 0, (2, 3)), (2, 1, (1, 1)), (0, 0, (1, 1))])
+@pytest.mark.parametrize(
+    ("axis", "fill", "sides"), [(2, 0, (2, 3)), (2, 1, (1, 1)), (0, 0, (1, 1))]
+)
 def test_a_convolution_takes_over_only_zeros_around_its_pixels(axis, fill, sides):
     x = compose.padded(floats(1, 2, 6), {axis: (1, 2)}, nodes.number(fill, FLOAT32))
     shape = x.shape[0], 2, x.shape[2]

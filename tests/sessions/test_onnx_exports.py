@@ -36,7 +36,9 @@ def test_an_export_runs_natively_and_is_fused(dynamo, opset, tmp_path):
     example, path = feed(2), tmp_path / "block.onnx"
     axes = {"dynamic_shapes" if dynamo else "dynamic_axes": {x: {0: "batch"} for x in example}}
     options = {"input_names": list(example), "opset_version": opset, "dynamo": dynamo, **axes}
-    torch.onnx.export(Block().eval(), tuple(map(torch.from_numpy, example.values())), path, **options)
+    torch.onnx.export(
+        Block().eval(), tuple(map(torch.from_numpy, example.values())), path, **options
+    )
     ours = agreeing(path, map(feed, (1, 3)))
     assert not ours.summary().fallbacks
     found = [x.operation for x in steps(ours, feed(3)) if x.operation != "copy"]

@@ -51,7 +51,13 @@ def test_external_data_stays_within_its_folder_and_its_file(split, tmp_path):
     (tmp_path / "model" / "link.bin").symlink_to(tmp_path / "w.bin")
     (tmp_path / "model" / "up").symlink_to(tmp_path)
     outside = ["../w.bin", tmp_path / "w.bin", "link.bin", "up/w.bin", "", "absent.bin", "a\0"]
-    ranges = [{"offset": -1}, {"offset": 4}, {"offset": 10**30}, {"length": 10**12}, {"length": "x"}]
+    ranges = [
+        {"offset": -1},
+        {"offset": 4},
+        {"offset": 10**30},
+        {"length": 10**12},
+        {"length": "x"},
+    ]
     for entries in (*({"location": x} for x in outside), *ranges):
         with pytest.raises(ValueError, match=r"m\.onnx.*the tensor 'w'"):
             InferenceSession(split(**entries))
@@ -168,7 +174,9 @@ def test_functions_are_counted_before_they_are_expanded(count, calls, message):
 
 def test_a_graph_may_be_long_but_has_a_limit(monkeypatch):
     proto = model("(float[2] v0) => (float[2] v3000) { }")
-    proto.graph.node.extend(helper.make_node("Add", [f"v{i}", "v0"], [f"v{i + 1}"]) for i in range(3000))
+    proto.graph.node.extend(
+        helper.make_node("Add", [f"v{i}", "v0"], [f"v{i + 1}"]) for i in range(3000)
+    )
     assert opened(proto).run(None, {"v0": [1, 2]})[0].tolist() == [3001, 6002]
     monkeypatch.setattr(reading, "MOST_NODES", 2999)
     with pytest.raises(ValueError, match="over 2,999 nodes"):

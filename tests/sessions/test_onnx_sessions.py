@@ -113,7 +113,9 @@ def test_fallbacks_lie_between_native_stages_and_are_named():
         y = ScatterND(x, points, roots)
     }"""
     proto = model(text, one=np.float32(1))
-    feeds = [{"x": x} for x in (normal(4, 4), normal(4, 4, seed=1), -abs(normal(2, 4)), normal(9, 4))]
+    feeds = [
+        {"x": x} for x in (normal(4, 4), normal(4, 4, seed=1), -abs(normal(2, 4)), normal(9, 4))
+    ]
     summary = agreeing(proto, feeds).summary()
     assert summary.fallbacks == {"NonZero": 1, "ScatterND": 1}
     assert "NonZero" in str(summary)
@@ -256,7 +258,9 @@ def test_windows_and_resizing_follow_each_size():
     text = """(float[1, 2, h, w] x) => (float[1, 2, ?, ?] y) {
         padded = Pad(x, pads)
         found = Conv<strides=[2, 1], auto_pad="SAME_UPPER">(padded, filters)
-        pooled = AveragePool<kernel_shape=[2, 3], strides=[2, 2], pads=[1, 1, 0, 1], ceil_mode=1>(found)
+        pooled = AveragePool<kernel_shape=[2, 3], strides=[2, 2], pads=[1, 1, 0, 1], ceil_mode=1>(
+            found
+        )
         y = Resize<mode="linear">(pooled, "", scales)
     }"""
     pads, scales = [0, 0, 1, 0, 0, 0, 2, 1], np.float32([1, 1, 2, 1.5])

@@ -68,13 +68,21 @@ if __name__ == "__main__":
         print(os.path.basename(path), "differs by", *errors, ours.summary().fallbacks)
 
     int8 = {"weights": "int8", "precision": "int8"}
-    for name, path, options in (("float32", floats, {}), ("int8", floats, int8), ("codes", codes, {})):
+    for name, path, options in (
+        ("float32", floats, {}),
+        ("int8", floats, int8),
+        ("codes", codes, {}),
+    ):
         with tempfile.TemporaryDirectory() as cache:
-            cold, *warm = (measured("tilemul.onnx", path, texts[:1], cache, **options) for _ in range(4))
+            cold, *warm = (
+                measured("tilemul.onnx", path, texts[:1], cache, **options) for _ in range(4)
+            )
         for state, (seconds, size, *_) in (("no", cold), ("a warm", min(warm))):
             print(f"MiniLM, {name}, {state} kernel cache: {seconds:.2f} s, {size / 1e6:.0f} MB")
 
     sentences = [sentence(n) for n in rng.permutation(range(41, 241, 8))]
     for engine in ("tilemul.onnx", "onnxruntime") * 2:
-        new, again = (1000 * x / (len(sentences) - 1) for x in measured(engine, voice, sentences)[2:])
+        new, again = (
+            1000 * x / (len(sentences) - 1) for x in measured(engine, voice, sentences)[2:]
+        )
         print(f"The voice, {engine}: {new:.0f} ms for a new length, {again:.0f} ms for a known one")

@@ -91,7 +91,11 @@ def on_integers(editor: Editor, op: Operator) -> Iterator[Operator]:
     steps: list[Step] = [
         ("ConvInteger", operands, settings) if is_filter else ("MatMulInteger", operands, {}),
         ("Cast", [], {"to": TensorProto.FLOAT}),
-        ("Mul", [editor.keep(np.asarray(scales).reshape((-1, *ones) if scales.size > 1 else ()))], {}),
+        (
+            "Mul",
+            [editor.keep(np.asarray(scales).reshape((-1, *ones) if scales.size > 1 else ()))],
+            {},
+        ),
     ]
     if bias := [*op.inputs, ""][2]:
         if is_filter:

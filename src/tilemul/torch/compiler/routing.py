@@ -4,8 +4,9 @@ from typing import Any
 
 from ...core.dtypes import INT32, INT64
 from ...graph import nodes
+from ...graph.compose import positions, unsqueezed
 from ...graph.nodes import Node, cast, elementwise, reduce, reshape, resized
-from .rules import Like, positions, require, rule, unsqueezed
+from .rules import Like, require, rule
 
 _MOST_RANKED = 512  # each is compared with every other
 
