@@ -16,7 +16,7 @@ from ..gemm.plan import GemmPlanner
 from ..gemm.register_tile import MAX_SIDE, rung_of
 from ..gemm.strategies import Strategy
 from ..grid import Partition, slots_of
-from ..quant.plan import DynamicPlanner, planner_for
+from ..quant.plan import planner_for
 from ..runtime.program import Program, Scratch, Step, Summary, threads_for, workspace
 from ..runtime.records import size_of
 from ..target.caches import BYTES_A_CYCLE, padded
@@ -28,7 +28,6 @@ from .task import Grouped, GroupedTask, Move, Place, Rung
 _MOST_ROWS = 256  # of a chunk, which repay reading a matrix many times over
 _MOST_BYTES = 6 << 20  # of a chunk's rows of a
 _MOST_RESULTS = 1 << 17  # of a task, which stay in the level-2 cache until they are scattered
-_FEW_ROWS = 2  # whose products take less time than their matrix takes to come
 _TASKS = 4  # for each thread: chunks differ in size, and the last is waited for
 _ROUTING_CYCLES = 10  # for a row or a matrix
 
@@ -106,10 +105,7 @@ def _gathered(plain: Problem, moves: tuple[Move | None, ...], rows: int, columns
             step = move.size * (move.columns != "zero")
             pitch = padded((columns if i else plain.k) * step or move.size)
             tensors[i] = tensors[i]._replace(row=pitch, column=step)
-    # Narrow codes are fetched ahead by the microkernel, and memory then serves one panel best.
-    is_one_stream = planner_for(plain) is DynamicPlanner and plain.packing.weights.bits < 8
-    tile = None, plain.packing.layout.width if is_one_stream and rows <= _FEW_ROWS else None
-    return plain._replace(m=rows, tensors=tuple(tensors), tile=tile, rows_vary=rows > MAX_SIDE)
+    return plain._replace(m=rows, tensors=tuple(tensors), rows_vary=rows > MAX_SIDE)
 
 
 @lru_cache(1024)

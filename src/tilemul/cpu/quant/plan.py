@@ -20,9 +20,8 @@ from .decode import DecodeKernel, DecodingMicrokernel
 from .dynamic import DynamicMicrokernel, passes_in
 
 _DECODE_CYCLES = 1.2  # for a vector of weights
-_FETCHING_STRIPS = (
-    8  # spread over so many, the next block of b comes at a rate that memory can keep
-)
+_FEW_ROWS = 2  # whose products take less time than their weights take to come
+_FETCHING_STRIPS = 8  # spread over so many, the next block of b comes at memory's own rate
 
 
 def planner_for(problem: Problem) -> type[GemmPlanner]:
@@ -71,7 +70,10 @@ class _Dynamic(_Decoding):
         reduced_range = self.problem.packing.weights.reduced_range
         instruction = isa.instruction_for_levels(qblock.scheme.format.middle, reduced_range)
         vectors = ceil_div(self.n, qblock.width)
-        reads = Reads(1.5, 0.3 + 0.6 * (qblock.scheme.format.bits in (5, 6)), widest=4)
+        # Narrow codes are fetched ahead by the microkernel, and memory serves one panel best.
+        bits = qblock.scheme.format.bits
+        widest = 1 if bits < 8 and m <= _FEW_ROWS else 4
+        reads = Reads(1.5, 0.3 + 0.6 * (bits in (5, 6)), widest=widest)
         tile = self.tile(instruction, m, qblock.width, reads)
         left = Feed(
             self.a, instruction.operand, True, 8 * k / qblock.length + 2.5 * k / qblock.width
