@@ -13,6 +13,8 @@ class Fallback:
     def __init__(self, op: Operator, opsets: dict[str, int]) -> None:
         self.op, self.reads = op, list(dict.fromkeys(op.reads))
         self.outputs = list(filter(None, op.outputs))
+        if op.kind == "DequantizeLinear" and op.version < 19:  # the reference begins there
+            opsets = {"": 19}
         versions = [helper.make_opsetid(*x) for x in opsets.items()]
         alone = helper.make_function("", "", self.reads, self.outputs, [op.proto], versions)
         alone.node[0].domain = op.kind.rpartition(".")[0]
