@@ -18,12 +18,12 @@ class Block(nn.Module):
         self.picture = nn.ConvTranspose2d(16, 3, 4, 2, 1)
 
     def forward(self, pixels, mask):
-        x = self.patches(pixels).flatten(2).mT
+        x = self.patches(pixels).flatten(2).transpose(1, 2)
         x = torch.cat([self.token.expand(x.shape[0], -1, -1), x], 1)
         q, k, v = self.qkv(self.norm(x)).reshape(*x.shape[:2], 3, 2, 8).permute(2, 0, 3, 1, 4)
         y = F.scaled_dot_product_attention(q, k, v, mask[:, None, None].expand(-1, 1, 5, 5))
         y = F.gelu(self.out(y.transpose(1, 2).reshape(x.shape)))
-        return self.picture(y[:, 1:].mT.reshape(-1, 16, 2, 2))
+        return self.picture(y[:, 1:].transpose(1, 2).reshape(-1, 16, 2, 2))
 
 
 @pytest.mark.filterwarnings("ignore")
