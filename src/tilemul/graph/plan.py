@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ..core.formula import Sweep
+from ..core.garbage import uncollected
 from ..cpu import host
 from ..cpu.runtime import pool
 from ..cpu.runtime.program import Binding, Program, constant, link, slot
@@ -24,6 +25,7 @@ class Plan:
     """Its slots are the caller's, the arena, and then any other forms of weights. A server has
     many plans, so each keeps only its bytes, and lowers the graph again if it is profiled."""
 
+    @uncollected()
     def __init__(
         self, lower: Callable[[], Lowered], threads: int, openmp_user: str | None = None
     ) -> None:

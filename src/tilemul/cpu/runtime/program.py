@@ -4,6 +4,7 @@ The caller fills the *slots*, with tensors' addresses and numbers. A step's task
 order, on any thread, once every task of the steps before it has ended.
 """
 
+from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
@@ -99,7 +100,7 @@ def link(isa: Isa, program: Program, openmp_user: str | None = None) -> bytes:
     for step in program.steps:
         threads, scratch = max(threads, step.threads), max(scratch, step.scratch)
         cycles += step.cycles
-        bindings = [len(step.arguments), *chain.from_iterable(step.arguments)]
+        bindings = [len(step.arguments), array("q", chain.from_iterable(step.arguments))]
         condition = CONDITION * (step.when is not None), CONDITION * bool(step.when)
         heads.append(
             StepHead(step.task, step.tasks, step.threads, *condition, bindings, [step.record])
