@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.garbage import uncollected
 from ..cpu import host
 from ..graph.nodes import Node, Shape
 from .constants import OPAQUE, constant, type_of
@@ -91,10 +92,10 @@ class _Junction:
         key = numbers, setting, reads, *forms, *map(read, reads)
         if found := self._plans.get(key):
             return found
-        (stage, following), call = self._known(numbers, arrivals, array) or self._translated(
-            numbers, arrivals, held
-        )
-        found = Planned(stage, call, setting[0]), following
+        with uncollected():
+            way = self._known(numbers, arrivals, array)
+            (stage, following), call = way or self._translated(numbers, arrivals, held)
+            found = Planned(stage, call, setting[0]), following
         if reads := tuple(dict.fromkeys((*reads, *stage.reads)))[len(reads) :]:
             self._reads = (*self._reads, *reads)
             return found
