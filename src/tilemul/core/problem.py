@@ -66,6 +66,7 @@ class Selection(NamedTuple):
     largest: bool
     down: bool = False  # whether the product was transposed, so that it is of each column
     is_masked: bool = False  # whether the last input says which columns a row may have
+    lengths: str = ""  # "squared" or "inverse", if those of b's columns are to fill the first input
 
 
 class Attention(NamedTuple):
@@ -151,7 +152,7 @@ class Problem(NamedTuple):
         sizes = tuple(dim.size for dim in reversed(batch))
         return self._replace(batch=sizes, m=rows.size, tensors=tensors)
 
-    def selecting(self, k: int, largest: bool, is_masked: bool = False) -> "Problem":
+    def selecting(self, selection: Selection) -> "Problem":
         """The result's tensor becomes each row's threshold: the key of its worst so far."""
         scores = self.types.result
         scores = FLOAT32 if scores.is_float and scores.size < 4 else scores
@@ -163,5 +164,5 @@ class Problem(NamedTuple):
         return self._replace(
             tensors=(a, b, Matrices.of(thresholds), *inputs),
             types=self.types._replace(result=scores),
-            selection=Selection(k, largest, is_masked=is_masked),
+            selection=selection,
         )

@@ -35,6 +35,9 @@ _SHORT_ROW_BYTES, _HELD_ROWS = 768, 8
 class Sink(Protocol):
     """Takes the values in place of the result's tensor. It is hashable, as a kernel is."""
 
+    def prepare(self, epilogue: "Epilogue", rows: Value, columns: Value) -> None:
+        """Runs before a band of that size."""
+
     def take(self, epilogue: "Epilogue", values: Value, *where: Any) -> None:
         """`where` is the row, the column, and how many lanes count, as `Epilogue.apply` has
         them."""
@@ -142,6 +145,8 @@ def _generate(module: Module, isa: Isa, spec: EpilogueKernel) -> None:
 
     if not spec.transposed:
         epilogue = Epilogue(isa, spec, record, bases, first_row, first_column)
+        if spec.sink:
+            spec.sink.prepare(epilogue, rows, columns)
         epilogue.cover(rows, columns, summed)
         function.give(epilogue.overflowed.value.to(I64))
         return
@@ -180,7 +185,7 @@ class Epilogue:
         column: Value,
     ) -> None:
         self.isa, self.spec, self.function = isa, spec, bases.function
-        self.record, self.first = record, (row, column)
+        self.record, self.bases, self.first = record, bases, (row, column)
         self.overflowed = Variable(self.function.constant(0, BIT))
         self.result, *self.inputs = (
             _Strided(

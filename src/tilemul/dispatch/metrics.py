@@ -11,20 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.dtypes import as_dtype
-from ..core.expression import Expression
 from ..core.formats import Array
 from ..cpu import host
 from ..cpu.runtime import pool
 from ..cpu.runtime.program import link
 from ..cpu.topk import measure
-from ..interop.tensors import array_layout
+from ..interop.tensors import array_layout, read_input
 from ..weights.packed import Packed
 from .call import perform_search
 from .lowering.search import searching
 from .pieces import Found, Job, cut, merged, renumbered, runs_of
-from .tracing import Recording, record
+from .tracing import Recording, Symbol, Tape
 
-_FEW_QUERIES = 3  # which are measured in the time that the columns' lengths would take
+_LINEAR = {"scale", "bias", "residual"}  # the steps through which a bound can be carried
 _MOST_SCORES = 1 << 18
 _MOST_UNPACKED = 1 << 19
 
@@ -40,13 +39,13 @@ class Metric(NamedTuple):
         """For a (M, K) and b (K, N), with float64 values."""
         if a.ndim > 2 or len(b.shape) > 2:
             return self._each(a, b, inputs)
-        is_few = len(a) <= _FEW_QUERIES and type(b) is not Packed
-        # A step may reorder the scores in any way, so nothing bounds them.
-        if is_few or len(self.job.expression.steps) > 1 or self._spare >= b.shape[1]:
+        # Other steps may reorder the scores in any way, so nothing bounds them.
+        steps = self.job.expression.steps
+        is_linear = len(steps) == 1 + 2 * len(_LINEAR.intersection(self.job.names))
+        if not is_linear or self._spare >= b.shape[1]:
             return self._scanned(a, b, inputs)
-        squares = self._squares(b)
         is_wide = any(_is_wide(x.dtype) for x in (a, b))
-        return self._sieved(a, b, inputs, squares, ["float32", "float64"][is_wide:])
+        return self._sieved(a, b, inputs, ["float32", "float64"][is_wide:])
 
     @property
     def _spare(self) -> int:
@@ -70,49 +69,93 @@ class Metric(NamedTuple):
             values, indices = map(np.stack, zip(*each, strict=True))
         return values.reshape(*batch, -1, self.k), indices.reshape(*batch, -1, self.k)
 
-    def _sieved(
-        self, a: Array, b: Any, masks: list[Any], squares: Array, types: list[str]
-    ) -> Found:
-        """`squares` are the columns' squared lengths, and `types` those still to be tried."""
-        if not types or len(a) <= _FEW_QUERIES * (type(b) is not Packed):
-            return self._scanned(a, b, masks)
-        if not self._fits(squares, types[0]).all():
-            return self._sieved(a, b, masks, squares, types[1:])
+    def _sieved(self, a: Array, b: Any, inputs: list[Any], types: list[str]) -> Found:
+        """`types` are those still to be tried."""
+        # One query is measured as fast as memory gives it columns of wide numbers.
+        if not types or (len(a) == 1 and type(b) is not Packed and b.itemsize >= 4):
+            return self._scanned(a, b, inputs)
         with np.errstate(all="ignore"):
-            columns, reach = self._sieve(a, b, masks, squares, types[0])
+            sieved = self._sieve(a, b, inputs, types[0])
+        if not sieved:
+            return self._sieved(a, b, inputs, types[1:])
+        columns, reach = sieved
         is_all = columns[:, -1] < 0  # that the mask allows
         columns.sort()  # for the order of ties
-        scores = self._chosen(a, b, columns)
-        steps = Job(Expression(), ("where",), "", None).steps([columns >= 0])
-        values, places = self._ranked(scores, steps, True)
+        theirs = [_at(x, columns) for x in inputs[: len(inputs) - self.is_masked]]
+        job = self.job._replace(names=self.job.names[: len(theirs)])
+        steps = job.steps(theirs).reading(columns >= 0, "where")
+        values, places = self._ranked(self._chosen(a, b, columns), steps, True)
         indices = np.where(places < 0, -1, np.take_along_axis(columns, places, -1))
         is_settled = is_all | (reach < values[:, -1] if self.largest else reach > values[:, -1])
         if len(rest := np.flatnonzero(~is_settled)):
-            theirs = [cut(x, -2, rest) for x in masks]
-            values[rest], indices[rest] = self._sieved(a[rest], b, theirs, squares, types[1:])
+            theirs = [cut(x, -2, rest) for x in inputs]
+            values[rest], indices[rest] = self._sieved(a[rest], b, theirs, types[1:])
         return values, indices
 
-    def _sieve(self, a: Array, b: Any, masks: list[Any], squares: Array, real: str) -> Found:
-        """Each query's likeliest columns, and the best score that any other could have."""
-        # Above the worst rounding error of K terms and a few steps, towards the better side.
-        error = (a.shape[1] + 8) * float(np.finfo(real).eps) * (1 if self.largest else -1)
-        if self.is_cosine:
-            scale = np.sqrt(squares, dtype=real)
-            np.reciprocal(scale, out=scale, where=scale != 0)
-            steps = record(scale, None, None, None, None)
+    def _sieve(self, a: Array, b: Any, inputs: list[Any], real: str) -> Found | None:
+        """Each query's likeliest columns, and the best score that any other could have; or nothing,
+        if the numbers are beyond that type."""
+        given = dict(zip(self.job.names, inputs, strict=True))
+        limit = float(np.finfo(real).max) ** 0.2
+        linear = {name: x for name, x in given.items() if name in _LINEAR}
+        if not all(-limit < float(np.min(x)) <= float(np.max(x)) < limit for x in linear.values()):
+            return None
+        kind = "inverse" if self.is_cosine else "squared"
+        if type(b) is Packed:
+            lengths = b._kept(f"{kind} lengths in {real}", lambda: self._all_lengths(b, real))
+            if lengths is None:
+                return None
         else:
-            bias = np.multiply(squares, -0.5 - error / 2, dtype=real)
-            steps = record(None, bias, None, None, None)
-        steps = steps.reading(masks[0], "where") if masks else steps
+            lengths = np.full(b.shape[1], -1, real)  # which the search finds
+        own = self._squares(a.T)
+        steps = self._bound(lengths, self._lengths(own, real)[:, None], linear, a.shape[1])
+        steps = steps.reading(given["where"], "where") if self.is_masked else steps
         are_bytes = all(np.dtype(x.dtype).name in ("int8", "uint8") for x in (a, b))
         queries = a if are_bytes and real == "float32" else a.astype(real, copy=False)
-        search = searching(self._spare, self.largest == self.is_cosine, self.is_masked)
-        scores, columns = perform_search(search, queries, b, real, None, steps, self.job.threads)
-        own, last = self._squares(a.T), scores[:, -1].astype(float)
-        reach = last / np.sqrt(own) + error if self.is_cosine else own * (1 + error) - 2 * last
-        if not self.is_cosine:  # for what underflowed
-            reach += error * np.sqrt(np.finfo(real).tiny)
-        return columns, np.where(self._fits(own, real), reach, np.nan)
+        search = searching(self._spare, self.largest, self.is_masked, kind * (type(b) is not Packed))
+        bounds, columns = perform_search(search, queries, b, real, None, steps, self.job.threads)
+        if type(b) is not Packed and not self._are_sound(lengths, b):
+            return None
+        return columns, np.where(self._fits(own, real), bounds[:, -1], np.nan)
+
+    def _bound(self, lengths: Array, own: Array, linear: dict[str, Any], depth: int) -> Recording:
+        """Steps from a product to the best score that its pair could have."""
+        tape, limits = Tape(read_input), np.finfo(lengths.dtype)
+        inputs = {"lengths": lengths, "own lengths": own, **linear}
+        product, side = Symbol(tape, 0), 1 if self.largest else -1
+        theirs, ours, *others = (Symbol(tape, tape.add_input(x, name)) for name, x in inputs.items())
+        # Above the worst rounding error of K terms and a few steps, and above all that underflows.
+        error, least = side * (depth + 16) * float(limits.eps), float(limits.tiny) ** 0.5
+        slack: Any
+        if self.is_cosine:
+            score, slack = product * theirs * ours, error
+        else:
+            both = theirs + ours
+            score, slack = both - (product + product), (both + least) * error
+        for name, x in zip(linear, others, strict=True):
+            if name == "scale":
+                score, slack = score * x, slack * (abs(x) + least) + side * least
+            else:
+                score, slack = score + x, slack + abs(x) * error
+        tape.trace(lambda _: score + slack)
+        return tape.recording(True)
+
+    def _lengths(self, squares: Array, real: str) -> Array:
+        """As the metric uses them."""
+        return (np.where(squares, squares**-0.5, 0) if self.is_cosine else squares).astype(real)
+
+    def _all_lengths(self, b: Packed, real: str) -> Array | None:
+        squares = self._squares(b)
+        return self._lengths(squares, real) if self._fits(squares, real).all() else None
+
+    def _are_sound(self, lengths: Array, b: Array) -> bool:
+        """Those that a search found. Any that may have left their type's range are measured."""
+        most = float(np.finfo(lengths.dtype).max) ** (0.35 if self.is_cosine else 0.7)
+        least = 1 / most if self.is_cosine else 0
+        if least <= lengths.min() and lengths.max() <= most:
+            return True
+        doubtful = np.flatnonzero(~((least <= lengths) & (lengths <= most))).astype(np.int64)
+        return bool(self._fits(self._squares(b, doubtful[None]), lengths.dtype.name).all())
 
     def _fits(self, squares: Array, real: str) -> Array:
         """Where such vectors' products keep their precision in that type. NaN ranks last anyway."""
@@ -151,14 +194,11 @@ class Metric(NamedTuple):
             scores[rows] = self._measured(a[rows], b._values(distinct), self.is_cosine, places)
         return scores
 
-    def _squares(self, b: Any) -> Array:
-        def of(x: Array) -> Any:
-            return self._measured(np.zeros((1, len(x))), x, False)[0]
-
-        def unpacked() -> Array:
-            return np.concatenate([of(_columns(b, run)) for run in _runs(b, _MOST_SCORES)])
-
-        squares: Array = b._kept("squares", unpacked) if type(b) is Packed else of(b)
+    def _squares(self, b: Any, *columns: Array) -> Array:
+        """The squared lengths of its columns, or of an array's chosen ones."""
+        if type(b) is Packed:
+            return np.concatenate([self._squares(_columns(b, x)) for x in _runs(b, _MOST_SCORES)])
+        squares: Array = self._measured(np.zeros((1, len(b))), b, False, *columns)[0]
         return squares
 
     def _measured(self, a: Array, b: Array, is_cosine: bool, *columns: Array) -> Array:
@@ -174,6 +214,12 @@ class Metric(NamedTuple):
 def _is_wide(name: Any) -> bool:
     dtype = as_dtype(name, "an operand")
     return dtype.size >= (8 if dtype.is_float else 4)
+
+
+def _at(x: Any, columns: Array) -> Any:
+    """An input's values for each row's own columns."""
+    is_shared = np.shape(x)[-1:] in ((), (1,))
+    return x if is_shared else np.take_along_axis(np.atleast_2d(x), columns, -1)
 
 
 def _runs(b: Any, most: int) -> list[slice]:

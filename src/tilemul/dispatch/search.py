@@ -11,7 +11,7 @@ from ..core.dtypes import BOOL, DType, as_dtype
 from ..core.formats import Array
 from ..interop import tensors
 from ..interop.library import SCALARS, Tensor
-from ..weights.packed import Packed
+from ..weights.packed import Packed, columns_of
 from . import zero_points
 from .call import delivered, perform_search
 from .lowering.product import MATMUL
@@ -24,7 +24,7 @@ from .tracing import Recording, record
 
 METRICS = ("dot", "cosine", "l2")
 _MOST_GATHERED = 1 << 19  # elements
-_MOST_LENGTHS = 1 << 18  # of columns, that a metric holds at once
+_MOST_LENGTHS = 1 << 20  # of columns, that a metric holds at once
 
 
 class Wanted(NamedTuple):
@@ -163,9 +163,9 @@ def best(job: Job, wanted: Wanted, a: Array, b: Any, *inputs: Any) -> Found:
         return next(empty_places())
     kept = _worth_gathering(b, mask, math.prod(shape[:-1]))
     if kept is not None:
-        tallest = max(np.size(x) // max(np.shape(x)[-1:] or [1]) for x in (b, *inputs))
+        tallest = max(math.prod(np.shape(x)[:-1]) for x in (b, *inputs))
         runs = [kept[run] for run in runs_of(len(kept), max(64, _MOST_GATHERED // tallest))]
-        each = (search(run, b.mT[..., run, :].mT) for run in runs)
+        each = (search(run, _gathered(b, run, wanted.metric)) for run in runs)
         return merged(chain(each, empty_places() if len(kept) < k else ()), k, wanted.largest)
     if wanted.metric == "dot" or type(b) is Packed:
         return search(slice(0, None), b)
@@ -173,12 +173,21 @@ def best(job: Job, wanted: Wanted, a: Array, b: Any, *inputs: Any) -> Found:
     return merged(each, k, wanted.largest)
 
 
+def _gathered(b: Any, columns: Array, metric: str) -> Any:
+    if type(b) is not Packed:
+        return b.mT[..., columns, :].mT
+    return columns_of(b, columns) if metric == "dot" else b._values(columns)
+
+
 def _worth_gathering(b: Any, mask: Any, queries: int) -> Array | None:
     """The columns that some query may see, if copying them saves time."""
-    if type(b) is Packed or np.shape(mask)[-1:] != b.shape[-1:]:
+    if np.shape(mask)[-1:] != b.shape[-1:]:
         return None
     seen = mask.ravel() if mask.size == b.shape[-1] else mask.any(tuple(range(mask.ndim - 1)))
     # A copy costs about as much as so many queries, and reading a column in place as ten.
-    copying = 40 if b.strides[-2] == b.itemsize else 600
+    if type(b) is Packed:
+        copying = 2000 if b.group else 600
+    else:
+        copying = 40 if b.strides[-2] == b.itemsize else 600
     is_worth = np.count_nonzero(seen) * (queries + 10 + copying) < len(seen) * (queries + 10)
     return np.flatnonzero(seen) if is_worth else None

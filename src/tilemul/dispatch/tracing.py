@@ -97,9 +97,7 @@ def record(
         tape.trace(epilogue)
     if offset is not None:
         tape.read(offset, "out_zero_point")
-    expression = Expression(tuple(tape.steps), epilogue is not None, 0, offset is not None)
-    inputs = zip(*tape.inputs, strict=True) if tape.inputs else ()  # Dynamo 2.6 hangs on zip()
-    return Recording(expression, tuple(tape.names), *inputs)
+    return tape.recording(epilogue is not None, offset is not None)
 
 
 class Tape:
@@ -110,6 +108,11 @@ class Tape:
         self.steps: list[Node] = [("acc",)]
         self.inputs: list[Tensor] = []
         self.names: list[str] = []
+
+    def recording(self, is_traced: bool, has_offset: bool = False) -> Recording:
+        expression = Expression(tuple(self.steps), is_traced, 0, has_offset)
+        inputs = zip(*self.inputs, strict=True) if self.inputs else ()  # Dynamo 2.6 hangs on zip()
+        return Recording(expression, tuple(self.names), *inputs)
 
     def combine(self, operation: str, value: Any, name: str) -> None:
         """Continues with `operation(the result so far, value)`."""

@@ -240,6 +240,16 @@ def quantised(
     return made(*quant.pack(host.isa(), Weights(*shape, UINT8, True, scheme, group), checked))
 
 
+def columns_of(packed: Packed, chosen: Array) -> Packed:
+    """Those columns of a matrix on the CPU, with their codes and scales as they are."""
+    held = packed._weights._replace(n=len(chosen))
+    if not held.scheme:
+        values = packed._plain(chosen)
+        return from_memory(held, Matrices.of(tensors.array_layout(values, "b")), values)
+    kind, storage = packed._kind, packed._storage
+    return made(*quant.pack(host.isa(), held, lambda x: quant.unpack(kind, storage, chosen[x])))
+
+
 def layout_for(device: DLDevice, held: Weights) -> Packing:
     if not device.is_host:
         return planes.planes_for(device, held)

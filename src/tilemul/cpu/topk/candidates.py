@@ -19,6 +19,7 @@ from ..runtime.records import Record
 from ..runtime.task import Task
 from ..target.isa import Isa
 from ..target.vectors import first_lanes
+from .lengths import Corpus, Lengths
 
 CANDIDATE, LIST_HEAD = 16, 32  # bytes
 RANGE_SHIFT = 48
@@ -55,6 +56,12 @@ class Candidates(NamedTuple):
     largest: bool
     down: bool  # as `Selection` has them
     is_masked: bool
+    lengths: Lengths | None
+
+    def prepare(self, epilogue: Epilogue, rows: Value, columns: Value) -> None:
+        if self.lengths:
+            corpus = Record(Corpus, Record(Lists, epilogue.record.table("sink")).end)
+            self.lengths.find(epilogue, corpus, self.down, rows if self.down else columns)
 
     def take(self, epilogue: Epilogue, values: Value, *where: Any) -> None:
         (row, column, count), function, tensor = where, values.function, epilogue.result

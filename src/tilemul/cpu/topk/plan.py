@@ -15,7 +15,9 @@ from ..runtime.program import Program, Step, slot, task_cycles, threads_for, wor
 from ..splitk import program_for
 from ..target.caches import CACHE_LINE
 from ..target.isa import Isa
+from ..target.vectors import Access
 from .candidates import CANDIDATE, LIST_HEAD, RANGE_SHIFT, Candidates, Clear, Lists
+from .lengths import Corpus, Lengths
 from .sort import Sort
 
 _MOST_BYTES_FOR_RANGES = 16 << 20
@@ -47,7 +49,8 @@ def plan(isa: Isa, problem: Problem, most_threads: int) -> Program:
     )
     lists = Lists(k, start, room, ranges, (ranges << RANGE_SHIFT) // n, queries, each)
 
-    epilogue = product.record.epilogue._replace(sink=[lists])
+    corpus = Corpus(problem.k, problem.tensors[1].column, problem.tensors[1].row)
+    epilogue = product.record.epilogue._replace(sink=[lists, corpus])
     product = product._replace(record=product.record._replace(epilogue=epilogue))
     program = program_for(
         product, partial(planner.summary, product), round_up(start + size * ranges, CACHE_LINE)
@@ -67,4 +70,9 @@ def plan(isa: Isa, problem: Problem, most_threads: int) -> Program:
 
 def _sink(problem: Problem) -> Candidates:
     assert problem.selection
-    return Candidates(problem.selection.k == 1, *problem.selection[1:])
+    k, largest, down, is_masked, kind = problem.selection
+    b = problem.tensors[0].transposed() if down else problem.tensors[1]
+    is_along_k = abs(b.row) < abs(b.column)
+    access = Access.of(b.transposed() if is_along_k else b, 0)
+    lengths = Lengths(kind == "inverse", is_along_k, access) if kind else None
+    return Candidates(k == 1, largest, down, is_masked, lengths)

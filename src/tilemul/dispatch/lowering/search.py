@@ -4,14 +4,15 @@ from functools import lru_cache
 
 from ...core.formats import Weights
 from ...core.layout import Layout
-from ...core.problem import Problem
+from ...core.problem import Problem, Selection
 from .operation import Lowering
 from .product import Product, ProductLowering
 
 
 class Search(Product):
-    def __init__(self, k: int, largest: bool, is_masked: bool = False) -> None:
-        self.name, self.k, self.largest, self.is_masked = "topk", k, largest, is_masked
+    def __init__(self, k: int, largest: bool, is_masked: bool = False, lengths: str = "") -> None:
+        self.name, self.k = "topk", k
+        self.selection = Selection(k, largest, is_masked=is_masked, lengths=lengths)
 
     def lower(self, a: Layout, b: Layout, weights: Weights | None, *inputs: Layout) -> Lowering:
         super().lower(a, b, weights)
@@ -36,4 +37,4 @@ class _SearchLowering(ProductLowering):
     def completed(self, problem: Problem, names: tuple[str, ...]) -> Problem:
         if problem.types.result.kind == "c":
             raise TypeError(f"topk cannot rank {problem.types.result.name} scores")
-        return problem.selecting(self.search.k, self.search.largest, self.search.is_masked)
+        return problem.selecting(self.search.selection)
