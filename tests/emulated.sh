@@ -1,40 +1,81 @@
 #!/usr/bin/env bash
-# Runs the contract tests under QEMU, on Debian 12 for x86-64. It installs what it needs, so it
-# wants root the first time; AArch64's Python goes into .venv/emulated/aarch64.
+# Runs the contract tests on Debian 12 for x86-64: under QEMU, or on Windows' Python under Wine. It
+# installs what it needs, so it wants root the first time, and for Windows micromamba on the PATH.
+# The other machines' Pythons go into .venv/emulated.
 #
-#     tests/emulated.sh haswell|aarch64 [arguments for pytest]
+#     tests/emulated.sh haswell|aarch64|windows [arguments for pytest]
 set -euo pipefail
 cd "$(dirname "$0")/.."
-machine=${1:?give haswell or aarch64}
+machine=${1:?give haswell, aarch64 or windows}
 shift
-[ $# -gt 0 ] || set -- tests/core tests/ops/test_{products,floats,integers,complex,einsum,topk,fuzz}.py \
-    tests/weights/test_quantised.py \
-    tests/dispatch/test_{epilogue,memory,out,zero_points}.py
-command -v qemu-aarch64-static > /dev/null || { apt-get update && apt-get install -y qemu-user-static; }
-[ -x .venv/bin/pytest ] || python3 dev.py test --collect-only > /dev/null
+root=$PWD/.venv/emulated/$machine
+packages=(numpy 'llvmlite==0.50.*' ml_dtypes opt_einsum platformdirs psutil rich threadpoolctl typer
+    'dask[array]' gguf hypothesis pytest safetensors)
+contract=(tests/core tests/graph tests/ops/test_{products,floats,integers,complex,einsum,topk,search,attention,fuzz}.py
+    tests/weights/test_quantised.py tests/dispatch/test_{epilogue,memory,out,zero_points}.py)
 
-if [ "$machine" = haswell ]; then
-    exec qemu-x86_64-static -cpu Haswell .venv/bin/python -m pytest -q --isas avx2 "$@"
-fi
+need() { # a program, and Debian's packages for it
+    command -v "$1" > /dev/null || { apt-get update && apt-get install -y --no-install-recommends "${@:2}"; }
+}
 
-root=$PWD/.venv/emulated/aarch64
-if [ ! -x "$root/python" ]; then
-    mkdir -p "$root"/{lists/partial,debs,system}
-    apt=(-oAPT::Architecture=arm64 -oAPT::Architectures=arm64 "-oDir::State::Lists=$root/lists" -oDir::Cache::pkgcache= -oDir::Cache::srcpkgcache=)
-    apt-get "${apt[@]}" -qq update
-    (cd "$root/debs" && apt-get "${apt[@]}" -qq download python3.11-minimal libpython3.11-{minimal,stdlib} \
-        libc6 libstdc++6 libgcc-s1 libexpat1 libffi8 libssl3 libsqlite3-0 libuuid1 libbz2-1.0 liblzma5 zlib1g)
-    for package in "$root"/debs/*.deb; do dpkg -x "$package" "$root/system"; done
-    .venv/bin/pip install -q --target "$root/site" --python-version 3.11 --only-binary :all: \
-        --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-        numpy 'llvmlite==0.50.*' ml_dtypes platformdirs psutil rich threadpoolctl hypothesis pytest gguf safetensors
+install() { # into a folder, for another Python
+    .venv/bin/pip install -q --only-binary :all: --no-compile --target "$@" "${packages[@]}"
+}
+
+set_up_haswell() {
+    need qemu-x86_64-static qemu-user-static >&2
+    cat << END
+export PYTHONPATH="$PWD/src"
+exec qemu-x86_64-static -cpu Haswell,-pcid,-x2apic,-tsc-deadline,-hle,-invpcid,-rtm "$PWD/.venv/bin/python" "\$@"
+END
+}
+
+set_up_aarch64() {
+    {
+        need qemu-aarch64-static qemu-user-static
+        mkdir -p "$root"/{lists/partial,debs,system}
+        apt=(-oAPT::Architecture=arm64 -oAPT::Architectures=arm64 "-oDir::State::Lists=$root/lists" -oDir::Cache::pkgcache= -oDir::Cache::srcpkgcache=)
+        apt-get "${apt[@]}" -qq update
+        (cd "$root/debs" && apt-get "${apt[@]}" -qq download python3.11-minimal libpython3.11-{minimal,stdlib} \
+            libc6 libstdc++6 libgcc-s1 libexpat1 libffi8 libssl3 libsqlite3-0 libuuid1 libbz2-1.0 liblzma5 zlib1g)
+        for package in "$root"/debs/*.deb; do dpkg -x "$package" "$root/system"; done
+        install "$root/site" --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64
+    } >&2
     # With SVE on, NumPy's own matmul gives NaN. -0 makes this script the child processes' Python.
-    cat > "$root/python" << END
-#!/bin/sh
-export PYTHONHOME="$root/system/usr" OPENBLAS_NUM_THREADS=1
+    cat << END
+export PYTHONHOME="$root/system/usr" PYTHONPATH="$root/site:$PWD/src" OPENBLAS_NUM_THREADS=1
 exec qemu-aarch64-static -L "$root/system" -cpu max,sve=off,sme=off,pauth=off -0 "\$0" "$root/system/usr/bin/python3.11" "\$@"
 END
+}
+
+set_up_windows() {
+    {
+        need wine wine wine64
+        micromamba create -y -q -p "$root/system" --platform win-64 -c conda-forge python=3.12
+        # pip reads markers for the machine that it runs on, so it would leave colorama out.
+        install "$root/system/Lib/site-packages" --python-version 3.12 --platform win_amd64 colorama
+        echo "Z:$PWD/src" > "$root/system/Lib/site-packages/tilemul.pth"
+        rm "$root/system/DLLs/_wmi.pyd" # which does not work under Wine
+        WINEPREFIX=$root/wine WINEDEBUG=-all wine winecfg -v win10
+    } >&2
+    # NumPy needs functions that Wine's own C library lacks.
+    cat << END
+export WINEPREFIX="$root/wine" WINEDEBUG=-all WINEDLLOVERRIDES=ucrtbase=n
+exec wine "$root/system/python.exe" "\$@"
+END
+}
+
+case $machine in
+    haswell) isas=avx2 ;;
+    aarch64) isas=neon,neon_dot,neon_i8mm ;;
+    windows) isas=generic,avx2,avx512_vnni contract+=(tests/{cpu,files,jit}) ;;
+    *) echo "give haswell, aarch64 or windows, not $machine" >&2 && exit 2 ;;
+esac
+[ $# -gt 0 ] || set -- "${contract[@]}"
+[ -x .venv/bin/pytest ] || python3 dev.py test --collect-only > /dev/null
+if [ ! -x "$root/python" ]; then
+    rm -rf "$root" && mkdir -p "$root"
+    { echo '#!/bin/sh' && "set_up_$machine"; } > "$root/python"
     chmod +x "$root/python"
 fi
-export PYTHONPATH=$root/site:$PWD/src
-exec "$root/python" -m pytest -q --isas "${ISAS:-neon,neon_dot,neon_i8mm}" "$@"
+exec "$root/python" -m pytest -q --isas "${ISAS:-$isas}" "$@"

@@ -8,6 +8,8 @@ import pytest
 from reference import LAYOUTS, random
 
 import tilemul as tm
+from tilemul.dispatch import search
+from tilemul.dispatch.metrics import Metric
 
 HOLDERS = {
     "rows": lambda b: b.copy("F"),
@@ -132,6 +134,51 @@ def test_batches_and_steps(metric, shapes):
     assert_found(tm.topk(a, b, 4, metric=metric, largest=True), scores, 4, True)
     found = tm.topk(a, b, 4, metric=metric, where=where, scale=2, bias=bias, largest=False)
     assert_found(found, 2 * scores + bias, 4, False, where)
+
+
+@pytest.mark.parametrize("metric", ["cosine", "l2"])
+@pytest.mark.parametrize(
+    ("m", "k", "order"), [(2, 300, "F"), (9, 37, "F"), (32, 37, "F"), (9, 5, "C")]
+)
+def test_lengths_that_the_search_finds(metric, m, k, order):
+    b = (random((k, 2001), "float32") * np.geomspace(0.5, 2, 2001, dtype="f")).copy(order)
+    a, b[:, 1234] = random((m, k), "float32", 1), 0
+    scores = scores_of(metric, a, b)
+    for corpus in (b, b.astype(">f4")):
+        assert_found(tm.topk(a, corpus, 3, metric=metric), scores, 3, metric == "cosine")
+    assert_found(tm.topk(a, b[:, ::-1], 3, metric=metric, largest=False), scores[:, ::-1], 3, False)
+
+
+@pytest.mark.parametrize("holder", ["rows", "packed"])
+@pytest.mark.parametrize("metric", ["cosine", "l2"])
+@pytest.mark.parametrize("size", [1, 1e6, 1e-44, 1e60])
+def test_a_metric_with_scale_and_bias(monkeypatch, holder, metric, size):
+    a, b = random((7, 12), "float32"), random((12, 400), "float32", 1)
+    scale, bias = size * random((400,), "float64", 2), size * random((7, 400), "float64", 3)
+    scores, corpus = scores_of(metric, a, b), HOLDERS[holder](b)
+    if size == 1:  # then no query is measured against every column
+        monkeypatch.delattr(Metric, "_scanned")
+    for largest in (True, False):
+        options = {"metric": metric, "largest": largest, "out_dtype": "float64"}
+        for found, expected in (
+            (tm.topk(a, corpus, 4, scale=scale, bias=bias, **options), scores * scale + bias),
+            (tm.topk(a, corpus, 4, scale=-3, residual=size, **options), scores * -3 + size),
+        ):
+            assert_found((found[0] / size, found[1]), expected / size, 4, largest)
+
+
+@pytest.mark.parametrize("format", [None, "bfloat16", "int8", "int4", "mxfp4", "float8_e4m3fn"])
+def test_a_filter_reads_only_its_columns_of_a_packed(monkeypatch, format):
+    a, b = random((3, 70), "float32"), tm.pack(random((70, 2000), "float32", 1), format)
+    where = np.arange(2000) % 700 == 13
+    scores, metrics = tm.matmul(a, b, out_dtype="float32"), scores_of("l2", a, b.unpack())
+    widths, real = [], search.perform_search
+    monkeypatch.setattr(
+        search, "perform_search", lambda *x: widths.append(x[2].shape[1]) or real(*x)
+    )
+    assert_found(tm.topk(a, b, 4, where=where), scores, 4, True, where)
+    assert widths == [3]
+    assert_found(tm.topk(a, b, 2, where=where, metric="l2"), metrics, 2, False, where)
 
 
 def test_a_list_counts_as_its_concatenation():

@@ -13,7 +13,7 @@ from .. import system
 from ..core.dtypes import FLOAT32, UINT8, as_dtype
 from ..core.expression import Expression
 from ..core.formats import FORMATS, Array, Scheme, Weights
-from ..core.problem import RESULT, Attention, Matrices, Problem
+from ..core.problem import RESULT, Attention, Matrices, Problem, Selection
 from ..core.promotion import arithmetic
 from ..core.window import Axis, Window
 from ..interop.tensors import array_layout
@@ -82,7 +82,8 @@ def _products(isa: Isa, rng: np.random.Generator) -> Iterator[tuple[Array, Array
         yield product(x, w, packed=packed, precision="int8"), exact
         yield product(x[:1], w, packed=packed), exact[:1]
     best = x, w, np.empty((32, 3), "f"), np.empty((32, 3), np.int64), 8
-    yield _launch(isa, _problem(x, w)[0].selecting(3, True), *best), np.sort(exact)[:, :-4:-1]
+    search = _problem(x, w)[0].selecting(Selection(3, True))
+    yield _launch(isa, search, *best), np.sort(exact)[:, :-4:-1]
 
 
 def _convolutions(isa: Isa, rng: np.random.Generator) -> Iterator[tuple[Array, Array]]:

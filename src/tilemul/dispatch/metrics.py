@@ -112,7 +112,9 @@ class Metric(NamedTuple):
         steps = steps.reading(given["where"], "where") if self.is_masked else steps
         are_bytes = all(np.dtype(x.dtype).name in ("int8", "uint8") for x in (a, b))
         queries = a if are_bytes and real == "float32" else a.astype(real, copy=False)
-        search = searching(self._spare, self.largest, self.is_masked, kind * (type(b) is not Packed))
+        search = searching(
+            self._spare, self.largest, self.is_masked, kind * (type(b) is not Packed)
+        )
         bounds, columns = perform_search(search, queries, b, real, None, steps, self.job.threads)
         if type(b) is not Packed and not self._are_sound(lengths, b):
             return None
@@ -123,7 +125,9 @@ class Metric(NamedTuple):
         tape, limits = Tape(read_input), np.finfo(lengths.dtype)
         inputs = {"lengths": lengths, "own lengths": own, **linear}
         product, side = Symbol(tape, 0), 1 if self.largest else -1
-        theirs, ours, *others = (Symbol(tape, tape.add_input(x, name)) for name, x in inputs.items())
+        theirs, ours, *others = (
+            Symbol(tape, tape.add_input(x, name)) for name, x in inputs.items()
+        )
         # Above the worst rounding error of K terms and a few steps, and above all that underflows.
         error, least = side * (depth + 16) * float(limits.eps), float(limits.tiny) ** 0.5
         slack: Any

@@ -186,7 +186,7 @@ def _worth_gathering(b: Any, mask: Any, queries: int) -> Array | None:
     seen = mask.ravel() if mask.size == b.shape[-1] else mask.any(tuple(range(mask.ndim - 1)))
     # A copy costs about as much as so many queries, and reading a column in place as ten.
     if type(b) is Packed:
-        copying = 2000 if b.group else 600
+        copying = 1500 if b.group else 700
     else:
         copying = 40 if b.strides[-2] == b.itemsize else 600
     is_worth = np.count_nonzero(seen) * (queries + 10 + copying) < len(seen) * (queries + 10)

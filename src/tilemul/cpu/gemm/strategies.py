@@ -72,6 +72,8 @@ class Strategy(NamedTuple):
             most = min(most, strip // 4)  # which the epilogue should find in level 1
         if problem.packing and not b.packed and rows < problem.m <= 16 * rows:
             most = min(most, caches.level1 // (depth * b.layout.dtype.size))
+        if self.along_k and problem.selection and problem.selection.lengths:  # it reads b again
+            most = min(most, caches.level1 // 3 // (depth * b.layout.dtype.size))
         return even_share(problem.n, most, self.column_unit)
 
     @property

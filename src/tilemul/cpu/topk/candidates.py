@@ -188,20 +188,26 @@ def _cut(first: Value, room: Value, wanted: Value) -> Value:
 def generate_partition(module: Module) -> None:
     """Between two offsets, puts what beats a pivot before it, and gives the pivot's offset.
 
-    A hash picks the pivot, so that no order of scores is slow. The loop has no branch to guess.
+    A hash picks three to be pivot, so that no order of scores is slow. The loop has no branch to
+    guess.
     """
     function = Function(module, "partition", I64, POINTER, I64, I64)
     first, low, high = function.arguments
     last, length = first + (high - CANDIDATE), (high - low).to(U64)
-    scattered = (last.load(U64) + length) * 0x9E3779B97F4A7C15 >> 40
-    chosen = first + (low + ((scattered * length >> 24).to(I64) & -CANDIDATE))
-    pivot, end = chosen.load(PAIR), Variable(low)
+    scattered = (last.load(U64) + length) * 0x9E3779B97F4A7C15
+    x, y, z = (
+        first + (low + (((scattered << shift >> 44) * length >> 20).to(I64) & -CANDIDATE))
+        for shift in (0, 20, 40)
+    )
+    x_y, y_z, x_z = (p.load(PAIR) > q.load(PAIR) for p, q in ((x, y), (y, z), (x, z)))
+    chosen = x_y.equals(y_z).select(y, x_y.equals(x_z).select(z, x))  # the median
+    pivot, end, whole = chosen.load(PAIR), Variable(low), I64.vector(2)  # which moves in one piece
     chosen.store(last.load(PAIR))
     with function.loop(low, high - CANDIDATE, CANDIDATE) as at:
-        found = (first + at).load(PAIR)
-        (first + at).store((first + end.value).load(PAIR))
+        wins, found = (first + at).load(PAIR) > pivot, (first + at).pinned().load(whole)
+        (first + at).store((first + end.value).load(whole))
         (first + end.value).store(found)
-        end.value += (found > pivot).to(I64) * CANDIDATE
+        end.value += wins.to(I64) * CANDIDATE
     last.store((first + end.value).load(PAIR))
     (first + end.value).store(pivot)
     function.give(end.value)

@@ -21,6 +21,7 @@ class Corpus(NamedTuple):
     depth: int
     line: int  # bytes from one vector to the next
     step: int
+    ahead: int  # bytes to what is fetched meanwhile, so that memory stays busy
 
 
 class Lengths(NamedTuple):
@@ -52,6 +53,7 @@ class Lengths(NamedTuple):
         sums = [_zeros(start, dtype, span) for _ in lines]
         for k, left in spans(corpus.depth, span):
             for line, total in zip(lines, sums, strict=True):
+                (line + (k * step + corpus.ahead)).prefetch(level=2)
                 x = read(isa, self.access, line + k * step, step, span, left, dtype)
                 total.value = x.times_plus(x, total.value)
         return add_lanes([total.value for total in sums])

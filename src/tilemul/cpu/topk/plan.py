@@ -49,7 +49,10 @@ def plan(isa: Isa, problem: Problem, most_threads: int) -> Program:
     )
     lists = Lists(k, start, room, ranges, (ranges << RANGE_SHIFT) // n, queries, each)
 
-    corpus = Corpus(problem.k, problem.tensors[1].column, problem.tensors[1].row)
+    line, step = problem.tensors[1].column, problem.tensors[1].row
+    corpus = Corpus(
+        problem.k, line, step, 2 * planner.block_columns * line * planner.strategy.along_k
+    )
     epilogue = product.record.epilogue._replace(sink=[lists, corpus])
     product = product._replace(record=product.record._replace(epilogue=epilogue))
     program = program_for(
