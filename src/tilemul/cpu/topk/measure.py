@@ -12,10 +12,12 @@ from ...core.layout import Layout
 from ...jit.ir import F64, Module, Value, Variable
 from ..runtime.program import Program, Step, slot, task_cycles, threads_for
 from ..runtime.task import Task
+from ..target.caches import CACHE_LINE
 from ..target.isa import Isa
 from ..target.vectors import Access, read, spans
 
 _BLOCK_BYTES = 1 << 17  # of b, which stay in the cache for all of a task's rows
+_AHEAD = 8192  # bytes
 
 
 class Pairs(NamedTuple):
@@ -57,7 +59,10 @@ class Measure(NamedTuple):
         pairs, lanes = task.record, 2 * isa.lanes(FLOAT64)
         zeros = task.function.constant(0, F64.vector(lanes))
         sums = [Variable(zeros) for _ in range(3 if self.is_cosine else 1)]
+        streams = self.b.columns == "unit" and not self.is_chosen
         for at, count in spans(pairs.depth, lanes):
+            for offset in range(0, lanes * self.b.dtype.size * streams, CACHE_LINE):
+                (b + (at * pairs.b_step + (_AHEAD + offset))).prefetch(level=2)
             x = read(isa, self.a, a + at * pairs.a_step, pairs.a_step, lanes, count, FLOAT64)
             y = read(isa, self.b, b + at * pairs.b_step, pairs.b_step, lanes, count, FLOAT64)
             factors = [(x, y), (x, x), (y, y)] if self.is_cosine else [(x - y,) * 2]
