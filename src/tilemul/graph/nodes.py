@@ -5,6 +5,7 @@ A front end builds nodes with these functions, and has checked shapes and types 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -74,9 +75,9 @@ def in_order(outputs: Iterable[Node], is_end: Callable[[Node], bool] | None = No
     return list(found)
 
 
-def given(shape: Shape, dtype: DType) -> Node:
+def given(shape: Shape, dtype: DType, is_packed: bool = False) -> Node:
     """A tensor, or packed weights, that each call passes."""
-    return Node("input", (), shape, dtype)
+    return Node("input", (), shape, dtype, is_packed)
 
 
 def number(value: Any, dtype: DType) -> Node:
@@ -178,6 +179,21 @@ def gather(table: Node, *indices: Node) -> Node:
     return Node("gather", (table, *indices), shape, table.dtype)
 
 
+def scatter(x: Node, axis: int, indices: Node, values: Node, in_place: bool = False) -> Node:
+    """x with the values at those int64 places along an axis. In place, x is an input that nothing
+    else reads, and the caller's memory is written."""
+    axis %= len(x.shape)
+    indices = reshape(indices, (values.shape[axis], *[1] * (len(x.shape) - 1 - axis)))
+    return Node("scatter", (x, indices, values), x.shape, x.dtype, (axis, in_place))
+
+
+def look_up(table: Node, indices: Node) -> Node:
+    """Those columns of packed weights (K, N), each along a new last axis."""
+    count, k = math.prod(indices.shape), table.shape[0]
+    rows = Node("look_up", (table, reshape(indices, [count])), (count, k), table.dtype)
+    return reshape(rows, (*indices.shape, k))
+
+
 def product(a: Node, b: Node, precision: str | None = None) -> Node:
     """Of matrices, whose batches broadcast."""
     shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
@@ -190,10 +206,20 @@ def convolution(x: Node, w: Node, shape: Shape, precision: str | None, *settings
 
 
 def attention(
-    q: Node, k: Node, v: Node, mask: Node | None, causal: bool, scale: Any, precision: str | None
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Node | None,
+    causal: bool,
+    scale: Any,
+    precision: str | None,
+    window: Size = 0,
 ) -> Node:
     """As `tilemul.attention`."""
     lead = broadcast(*(x.shape[:-3] for x in (q, k, v)))
     inputs = (q, k, v) if mask is None else (q, k, v, mask)
-    shape, options = (*lead, *q.shape[-3:-1], v.shape[-1]), Contraction((causal, scale), precision)
+    shape, options = (
+        (*lead, *q.shape[-3:-1], v.shape[-1]),
+        Contraction((causal, window, scale), precision),
+    )
     return Node("attention", inputs, shape, q.dtype, options)
