@@ -57,6 +57,10 @@ set_up_windows() {
         echo "Z:$PWD/src" > "$root/system/Lib/site-packages/tilemul.pth"
         rm "$root/system/DLLs/_wmi.pyd" # which does not work under Wine
         WINEPREFIX=$root/wine WINEDEBUG=-all wine winecfg -v win10
+        # safetensors takes random bytes from a library that Wine 8 lacks. This one passes the call on.
+        need x86_64-w64-mingw32-ld binutils-mingw-w64-x86-64
+        printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' > "$root/random.def"
+        x86_64-w64-mingw32-ld --shared -e 0 "$root/random.def" -o "$root/system/bcryptprimitives.dll"
     } >&2
     # NumPy needs functions that Wine's own C library lacks.
     cat << END
@@ -78,4 +82,5 @@ if [ ! -x "$root/python" ]; then
     { echo '#!/bin/sh' && "set_up_$machine"; } > "$root/python"
     chmod +x "$root/python"
 fi
-exec "$root/python" -m pytest -q --isas "${ISAS:-$isas}" "$@"
+# Under Wine, Python can only start if its streams are pipes or a terminal.
+: | "$root/python" -m pytest -q --isas "${ISAS:-$isas}" "$@" 2>&1 | cat

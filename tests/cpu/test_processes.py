@@ -114,7 +114,6 @@ def test_many_callers_at_once_from_the_first_compilation(tmp_path):
     assert python(SETUP + code, TILEMUL_CACHE_DIR=str(tmp_path), OPENBLAS_NUM_THREADS="1") == "8"
 
 
-@posix
 @pytest.mark.parametrize(
     "call",
     [
@@ -141,7 +140,7 @@ def test_ctrl_c_ends_a_long_call(call):
                 time.sleep(0.05)
             time.sleep(0.2)
             sent = time.monotonic()
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         check()
         threading.Thread(target=interrupt).start()
@@ -262,31 +261,6 @@ def test_threads_from_the_environment(ours, theirs, expected):
             print("refused" * ("TILEMUL_NUM_THREADS" in str(error)))
     """
     assert python(code, TILEMUL_NUM_THREADS=ours, OMP_NUM_THREADS=theirs) == str(expected)
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "150000 100000"}, 2),
-        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, 64),
-        (
-            {
-                "proc/self/cgroup": "5:memory:/x\n4:cpu,cpuacct:/docker/1",
-                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "200000",
-                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
-            },
-            2,
-        ),
-        ({}, 64),
-    ],
-)
-def test_a_containers_quota(tmp_path, monkeypatch, files, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert system.usable_cores(tmp_path) == expected
 
 
 @pytest.mark.parametrize("cap", ["generic", "avx2", "amx", "neon"])

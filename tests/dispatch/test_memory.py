@@ -1,7 +1,6 @@
 """Bounds, large offsets, scratch and leaks."""
 
 import contextlib
-import ctypes
 import itertools
 import mmap
 import sys
@@ -12,7 +11,7 @@ import pytest
 from edges import PRODUCTS
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import MAIN_TYPES, assert_product, python, random, wide
+from reference import MAIN_TYPES, assert_product, guard, python, random, wide
 
 import tilemul as tm
 from tilemul.cpu.runtime import kernels
@@ -24,9 +23,7 @@ def fenced(x, order, at_end):
     """A copy of `x` that touches a page which faults on any access."""
     size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
-    for fence in (0, mmap.PAGESIZE + size):
-        address = ctypes.c_void_p(memory.ctypes.data + fence)
-        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+    guard(memory, 0, mmap.PAGESIZE + size)
     offset = mmap.PAGESIZE + (size - x.nbytes) * at_end
     copy = np.ndarray(x.shape, x.dtype, memory, offset, order=order)
     copy[...] = x
@@ -36,7 +33,6 @@ def fenced(x, order, at_end):
 sizes, orders = st.sampled_from([1, 3, 13, 37, 301]), st.sampled_from("CF")
 
 
-@linux
 @settings(max_examples=40)
 @given(sizes, sizes, sizes, st.sampled_from(MAIN_TYPES), orders, orders, orders)
 def test_no_access_past_either_end(isa, m, k, n, dtype, a_order, b_order, out_order):
@@ -49,7 +45,6 @@ def test_no_access_past_either_end(isa, m, k, n, dtype, a_order, b_order, out_or
         assert_product(tm.matmul(a, tm.pack(b), bias=bias, out=out), a, b, bias=bias)
 
 
-@linux
 @pytest.mark.parametrize("precision", [None, "int8"])
 @pytest.mark.parametrize("m", [1, 13])
 def test_no_access_past_the_end_with_quantised_weights(isa, precision, m):

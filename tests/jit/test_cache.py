@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from reference import python
 
+from tilemul import system
 from tilemul.jit import cache, compiler
 
 # Prints the product, and whether anything had to be generated.
@@ -47,6 +48,18 @@ def test_damaged_entries_are_compiled_again(folder):
     assert python(CALL) == "810.0 cached"
 
 
+def test_an_entry_that_is_being_read_stops_no_writer(folder, monkeypatch):
+    """Windows would neither replace it nor remove it."""
+    cache.keep("key", b"code")
+    with next(folder.iterdir()).open("rb"):
+        cache.keep("key", b"code")
+        assert cache.fetch("key") == b"code"
+        monkeypatch.setattr(cache, "MAX_BYTES", 1)
+        cache.keep("other", b"more")
+    assert cache.fetch("other") == b"more"
+    assert {path.suffix for path in folder.iterdir()} == {".kernel"}
+
+
 def test_a_cache_that_cannot_be_written(folder):
     folder.write_text("a file where the folder should be")
     assert python(CALL) == "810.0 compiled"
@@ -58,7 +71,7 @@ def test_each_cpu_and_version_has_its_own_entries(folder, monkeypatch):
         return len(list(folder.iterdir()))
 
     assert [entries_after_loading() for _ in range(2)] == [1, 1]
-    assert entries_after_loading(min(compiler.host_features())) == 2
+    assert entries_after_loading(min(compiler.host_features() | system.arm_features())) == 2
     monkeypatch.setattr(compiler, "toolchain", lambda: "another version")
     assert entries_after_loading() == 3
 

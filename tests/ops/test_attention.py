@@ -2,10 +2,8 @@
 
 import tracemalloc
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from reference import FLOATS, LAYOUTS, attended, random, wide
 
 import tilemul as tm
@@ -172,13 +170,22 @@ def test_a_growing_cache_compiles_nothing_and_stores_no_scores():
     assert (kernels.address.cache_info().misses, peak < 2 * v.nbytes) == (before, True)
 
 
-def test_a_scale_in_any_form():
-    given = operands(1, 9)
+@pytest.fixture
+def libraries():
+    """Which an emulated machine does without."""
+    return pytest.importorskip("torch"), pytest.importorskip("jax.numpy")
+
+
+def test_a_scale_in_any_form(libraries):
+    given, (torch, jnp) = operands(1, 9), libraries
+    with pytest.raises(ValueError, match="scale requires grad"):
+        tm.attention(*given, scale=torch.tensor(0.5, requires_grad=True))
     for scale in (np.float32(0.5), np.array(0.5), torch.tensor(0.5).bfloat16(), jnp.array(0.5)):
         assert (tm.attention(*given, scale=scale) == tm.attention(*given, scale=0.5)).all()
 
 
-def test_other_libraries_agree_with_pytorchs_own():
+def test_other_libraries_agree_with_pytorchs_own(libraries):
+    torch, jnp = libraries
     q, k, v = given = operands(20, 20)
     tensors = list(map(torch.from_numpy, given))
     own = torch.nn.functional.scaled_dot_product_attention(
@@ -212,7 +219,6 @@ def test_other_libraries_agree_with_pytorchs_own():
         ({"softcap": 1e-60}, ValueError, "softcap is 1e-60"),
         ({"scale": np.complex64(1j)}, TypeError, "scale must be one real number"),
         ({"scale": np.ones(4)}, TypeError, "scale must be one real number"),
-        ({"scale": torch.tensor(0.5, requires_grad=True)}, ValueError, "scale requires grad"),
         ({"causal": "yes"}, TypeError, "causal"),
         ({"out": np.ones((2, 4, 5, 21), "f")}, ValueError, "out has shape"),
     ],

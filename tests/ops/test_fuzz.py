@@ -1,10 +1,9 @@
 """A short run of the fuzzer, and fuzzing of the metadata in weight files."""
 
 import json
-import sys
 from pathlib import Path
 
-import pytest
+from fuzz import fuzz
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,10 +12,7 @@ import tilemul as tm
 SAVED = Path(__file__).parent.parent / "data" / "version2.safetensors"
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="guards pages with mprotect")
 def test_a_short_run():
-    from fuzz import fuzz
-
     fuzz(range(500), templates=40)
 
 

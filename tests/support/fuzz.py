@@ -7,7 +7,6 @@ cases share compiled kernels. Values are small whole numbers: results must then 
 is made three times, to reach the fast path, with its small arguments changed in place in between.
 """
 
-import ctypes
 import mmap
 import random
 import sys
@@ -15,7 +14,7 @@ from functools import cache
 
 import ml_dtypes  # noqa: F401  # which teaches NumPy the narrow floats' names
 import numpy as np
-from reference import attended
+from reference import attended, guard
 
 import tilemul as tm
 
@@ -61,9 +60,7 @@ EINSUMS = [
 @cache
 def arena(_):
     memory = np.frombuffer(mmap.mmap(-1, ARENA + 2 * mmap.PAGESIZE), np.uint8)
-    for at in (0, ARENA + mmap.PAGESIZE):
-        guard = ctypes.c_void_p(memory.ctypes.data + at)
-        assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
+    guard(memory, 0, ARENA + mmap.PAGESIZE)
     return memory[mmap.PAGESIZE : -mmap.PAGESIZE]
 
 

@@ -1,6 +1,8 @@
 """An independent reference, in float64 and Python's integers, and data as users really have it."""
 
+import ctypes
 import math
+import mmap
 import os
 import subprocess
 import sys
@@ -134,6 +136,16 @@ LAYOUTS = {
     "field": _field,
     "big-endian": lambda x: x.copy() if x.dtype == BFLOAT16 else x.astype(x.dtype.newbyteorder()),
 }
+
+
+def guard(memory, *offsets):
+    """Makes the pages there fault on any access."""
+    for offset in offsets:
+        page = ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(mmap.PAGESIZE)
+        if sys.platform == "win32":
+            assert ctypes.windll.kernel32.VirtualProtect(*page, 1, ctypes.byref(ctypes.c_uint32()))
+        else:
+            assert ctypes.CDLL(None).mprotect(*page, 0) == 0
 
 
 def python(code, timeout=120, **environment):

@@ -76,7 +76,7 @@ SEARCHES = [
 INDEXES = [
     *(Search(metric, x.queries, metric=metric) for metric in ("l2", "cosine") for x in SEARCHES),
     *(Search("filter", count, every=1000) for count in (1, 100)),
-    *(Search("large k", count, k=100_000) for count in (1, 10)),
+    *(Search("large_k", count, k=100_000) for count in (1, 10)),
 ]
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import system
 from ..core.extras import require
 from ..core.formats import Array
 from ..weights.packed import Packed, from_portable, to_portable
@@ -96,7 +97,7 @@ def write(path: str | os.PathLike[str], arrays: dict[str, Array], manifest: dict
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.chmod(mode)
-        draft.replace(target)
+        system.replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from .. import system
@@ -33,22 +34,20 @@ def fetch(key: str) -> bytes | None:
 
 
 def keep(key: str, code: bytes) -> None:
-    with system.NO_FORK:
-        import tempfile
-
     with suppress(OSError):
         path = _path(key)
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         if not system.is_private(path.parent.stat()):
             return
         _make_room(path.parent, len(code))
-        descriptor, draft = tempfile.mkstemp(dir=path.parent)
+        # On Windows, mkstemp would try names for hours in a folder that this user may not write.
+        draft = path.with_name(os.urandom(8).hex())
         try:
-            with open(descriptor, "wb") as file:
+            with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
                 file.write(_seal(key, code) + code)
             os.replace(draft, path)  # so that a reader sees all of an entry or none
         finally:
-            Path(draft).unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
 
 
 def _make_room(cache: Path, size: int) -> None:
@@ -63,7 +62,8 @@ def _make_room(cache: Path, size: int) -> None:
             found.append((path.stat().st_mtime, max(path.stat().st_size, 4096), path))
     for _, length, path in sorted(found, reverse=True):
         if (total := total + length) > MAX_BYTES * 3 // 4:
-            path.unlink(missing_ok=True)
+            with suppress(OSError):  # nor will Windows remove what is being read
+                path.unlink()
 
 
 def _path(key: str) -> Path:

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..system import NO_FORK
+from ..system import NO_FORK, WINDOWS
 from . import cache as disk
 
 MAX_MODULES = 16_384  # each takes a few maps, of the 65,530 that Linux allows a process
@@ -99,18 +99,16 @@ def _machine(features: tuple[str, ...], triple: str = "", cpu: str = "") -> Any:
         _llvm().initialize_all_targets()
         _llvm().initialize_all_asmprinters()
     target = _llvm().Target.from_triple(triple or _llvm().get_process_triple())
-    return target.create_target_machine(
-        cpu,
-        features=",".join(f"+{name}" for name in features),
-        reloc="pic",
-        codemodel="small",
-        jit=True,
-    )
+    # Windows has only LLVM's older linker, which may put a module's code and its constants any
+    # distance apart. "jitdefault" allows for that, in the ELF objects that it links best.
+    reloc, model = ("static", "jitdefault") if WINDOWS and not triple else ("pic", "small")
+    flags = ",".join(f"+{name}" for name in features)
+    return target.create_target_machine(cpu, flags, reloc=reloc, codemodel=model, jit=True)
 
 
 @cache
 def _engine() -> Any:
-    return _llvm().create_lljit_compiler(_machine(()), use_jit_link=True)
+    return _llvm().create_lljit_compiler(_machine(()), use_jit_link=not WINDOWS)
 
 
 @cache

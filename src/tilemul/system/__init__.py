@@ -1,51 +1,28 @@
 """All that depends on the operating system. Each question has a portable answer."""
 
 import ctypes
-import math
 import mmap
 import os
 import platform
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from functools import cache
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+
+from .processor import architecture as architecture
+from .processor import arm_features as arm_features
+from .processor import caches as caches
+from .processor import has_slow_cores as has_slow_cores
+from .processor import text_of
+from .processor import usable_cores as usable_cores
 
 WINDOWS = sys.platform == "win32"
 # C functions that generated code calls: give up the core, and read C11's clock.
 YIELD_FUNCTION = "SwitchToThread" if WINDOWS else "sched_yield"
 CLOCK_FUNCTION = "_timespec64_get" if WINDOWS else "timespec_get"
 _FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
-
-
-class Caches(NamedTuple):
-    """Bytes of data cache that one core can count on."""
-
-    level1: int = 32 << 10
-    level2: int = 512 << 10
-    level3: int = 0  # which it shares
-
-
-def architecture() -> str:
-    machine = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
-
-
-@cache
-def caches() -> Caches:
-    found = {}
-    for index in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        level, size = _read(index / "level"), _read(index / "size").removesuffix("K")
-        if level in ("1", "2", "3") and size.isdigit() and _read(index / "type") != "Instruction":
-            found[f"level{level}"] = max(int(size), 16) << 10
-    return Caches(**found)
-
-
-def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that this process's affinity and cgroup quota allow."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min([cores, *_quotas(root)])
+_PATIENCE = 2.0  # seconds
 
 
 def cpu_busy() -> float:
@@ -64,23 +41,9 @@ def machine() -> str:
     return f"{platform.node()} {os.cpu_count()}"
 
 
-def _quotas(root: Path) -> Iterator[int]:
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for limiting in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / limiting
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            match " ".join(_read(folder / name) for name in names).split():
-                case [quota, period] if quota.isdigit():
-                    yield max(1, math.ceil(int(quota) / int(period)))
-
-
 def is_file_backed(address: int) -> bool:
     """Whether this memory is a private map of a file, which a copy can stand for."""
-    for line in _read(Path("/proc/self/maps")).splitlines():
+    for line in text_of(Path("/proc/self/maps")).splitlines():
         span, access, _, _, inode, *_ = line.split()
         if int(span.split("-")[0], 16) <= address < int(span.split("-")[1], 16):
             return inode != "0" and access.endswith("p")
@@ -100,16 +63,6 @@ def release_free_memory() -> None:
         library.malloc_trim(0)
 
 
-def arm_features() -> frozenset[str]:
-    """By LLVM's names, from Linux itself: LLVM's own detection misses some."""
-    if sys.platform != "linux" or architecture() != "aarch64":
-        return frozenset()
-    ask = ctypes.CDLL(None).getauxval
-    ask.restype = ctypes.c_ulong
-    bits = {"neon": (16, 1), "dotprod": (16, 20), "i8mm": (26, 13)}  # in AT_HWCAP and AT_HWCAP2
-    return frozenset(name for name, (word, bit) in bits.items() if ask(word) >> bit & 1)
-
-
 def permit_amx() -> bool:
     """Asks Linux to let this process use AMX's registers."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
@@ -124,6 +77,21 @@ def is_private(status: os.stat_result) -> bool:
     if sys.platform == "win32":  # no owner in a stat; the profile's access list guards the cache
         return True
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def replace(draft: Path, target: Path) -> None:
+    """Windows refuses while either is open, as when it is being loaded or scanned for viruses."""
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            return os.replace(draft, target)
+        except PermissionError as error:
+            if not WINDOWS:
+                raise
+            if time.monotonic() >= deadline:
+                message = "The file cannot be replaced, and may be open in a program"
+                raise PermissionError(error.errno, message, str(target)) from None
+        time.sleep(0.005)
 
 
 def at_fork(**handlers: Callable[[], object]) -> None:
@@ -145,17 +113,10 @@ def openmp_functions(user: str) -> tuple[int, ...] | None:
     if sys.platform != "linux":
         return None
     try:
-        flags = int(_read(Path("/proc/self/stat")).rpartition(")")[2].split()[6])
+        flags = int(text_of(Path("/proc/self/stat")).rpartition(")")[2].split()[6])
         library = ctypes.CDLL(user)
         functions = library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_max_threads
     except (OSError, AttributeError, IndexError):
         return None
     addresses = tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
     return None if flags & _FORKED_WITHOUT_EXEC else addresses
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -92,6 +92,9 @@ def _rectangle(strategy: Strategy, threads: int, slowdown: float) -> tuple[int, 
     if strategy.b.layout.qblock:  # a model's weights come from memory, best to one core each
         b_line += k / BYTES_A_CYCLE
     cached_rows = level2 // 4 // (strategy.block_k * strategy.a.dtype.size)
+    # Threads never run quite level, and the last task's end is waited for. A slow core takes about
+    # twice as long over it.
+    lag = 0 if threads == 1 else 1 if system.has_slow_cores() else 0.05
 
     def cycles(size: tuple[int, int]) -> float:
         rows, columns = size
@@ -102,8 +105,7 @@ def _rectangle(strategy: Strategy, threads: int, slowdown: float) -> tuple[int, 
             each += _PIECE_CYCLES * (rows + k * (strategy.b.layout.order == "lines"))
         if rows < m and 0 < abs(result.row) < CACHE_LINE and threads > 1:  # to the same lines
             each += _PIECE_CYCLES * min(columns, ceil_div(columns * abs(result.column), CACHE_LINE))
-        # Threads never run quite level, and the last task's end is waited for.
-        return (ceil_div(tasks, threads) + 0.05 * (threads > 1)) * (each + _TASK_CYCLES)
+        return (ceil_div(tasks, threads) + lag) * (each + _TASK_CYCLES)
 
     # Each block of b walks all the task's rows of a and of the result, so their pages must fit.
     pages = sum(min(1, abs(tensor.row) / PAGE) for tensor in (problem.tensors[0], result))
@@ -128,6 +130,6 @@ def _cuts(total: int, most: int, unit: int, threads: int) -> tuple[int, ...]:
     counts = {fewest}
     if threads > 1:
         level = round_up(fewest, threads)
-        counts |= {level, 2 * level, 4 * level}
+        counts |= {level << i for i in range(3 + system.has_slow_cores())}
         counts |= {fewest << i for i in range(1, threads.bit_length())}
     return tuple(sorted({even_share(total, ceil_div(total, count), unit) for count in counts}))

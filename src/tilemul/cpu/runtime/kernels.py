@@ -15,10 +15,11 @@ def address(isa: Isa, kernel: Kernel) -> int:
     return compiler.load(name, isa.features, lambda: _source(isa, kernel), "kernel")[0]
 
 
-def assembly(isa: Isa, kernel: Kernel) -> str:
+def assembly(isa: Isa, kernel: Kernel, triple: str = "") -> str:
     """Compiles only, so `isa` may be one that this CPU lacks."""
     foreign = "neon" in isa.features and system.architecture() != "aarch64"
-    return compiler.assembly(_source(isa, kernel), isa.features, "aarch64-linux-gnu" * foreign)
+    triple = triple or "aarch64-linux-gnu" * foreign
+    return compiler.assembly(_source(isa, kernel), isa.features, triple)
 
 
 def _source(isa: Isa, kernel: Kernel) -> str:

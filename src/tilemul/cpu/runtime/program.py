@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+from ... import system
 from ...core.counting import round_up
 from ..target.caches import CACHE_LINE
 from ..target.isa import Instruction, Isa
@@ -88,9 +89,10 @@ def threads_for(cycles: float, most: int) -> int:
 
 
 def task_cycles(cycles: float, threads: int) -> float:
-    """Of a step's cycles, as many as one task should take: a few each, so that threads end
-    level."""
-    return min(cycles / (4 * threads if threads > 1 else 1), _LONGEST_TASK_CYCLES)
+    """Of a step's cycles, as many as one task should take: a few each, so that threads end level,
+    and more where a slow core may have the last one."""
+    each = 8 if system.has_slow_cores() and cycles > 8 * _THREAD_CYCLES * threads else 4
+    return min(cycles / (each * threads if threads > 1 else 1), _LONGEST_TASK_CYCLES)
 
 
 def link(isa: Isa, program: Program, openmp_user: str | None = None) -> bytes:
