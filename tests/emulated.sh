@@ -10,7 +10,7 @@ machine=${1:?give haswell, aarch64 or windows}
 shift
 root=$PWD/.venv/emulated/$machine
 packages=(numpy 'llvmlite==0.50.*' ml_dtypes opt_einsum platformdirs psutil rich threadpoolctl typer
-    'dask[array]' gguf hypothesis pytest safetensors)
+    'dask[array]' gguf hypothesis matplotlib pytest safetensors)
 contract=(tests/core tests/graph tests/ops/test_{products,floats,integers,complex,einsum,topk,search,attention,fuzz}.py
     tests/weights/test_quantised.py tests/dispatch/test_{epilogue,memory,out,zero_points}.py)
 
@@ -19,7 +19,7 @@ need() { # a program, and Debian's packages for it
 }
 
 install() { # into a folder, for another Python
-    .venv/bin/pip install -q --only-binary :all: --no-compile --target "$@" "${packages[@]}"
+    .venv/bin/pip install -q --only-binary :all: --no-compile --no-warn-conflicts --target "$@"
 }
 
 set_up_haswell() {
@@ -39,7 +39,7 @@ set_up_aarch64() {
         (cd "$root/debs" && apt-get "${apt[@]}" -qq download python3.11-minimal libpython3.11-{minimal,stdlib} \
             libc6 libstdc++6 libgcc-s1 libexpat1 libffi8 libssl3 libsqlite3-0 libuuid1 libbz2-1.0 liblzma5 zlib1g)
         for package in "$root"/debs/*.deb; do dpkg -x "$package" "$root/system"; done
-        install "$root/site" --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64
+        install "$root/site" --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 "${packages[@]}"
     } >&2
     # With SVE on, NumPy's own matmul gives NaN. -0 makes this script the child processes' Python.
     cat << END
@@ -52,9 +52,11 @@ set_up_windows() {
     {
         need wine wine wine64
         micromamba create -y -q -p "$root/system" --platform win-64 -c conda-forge python=3.12
-        # pip reads markers for the machine that it runs on, so it would leave colorama out.
-        install "$root/system/Lib/site-packages" --python-version 3.12 --platform win_amd64 colorama
-        echo "Z:$PWD/src" > "$root/system/Lib/site-packages/tilemul.pth"
+        # pip reads markers for the machine that it runs on: it would leave colorama out, and add CUDA.
+        site=("$root/system/Lib/site-packages" --python-version 3.12 --platform win_amd64)
+        install "${site[@]}" "${packages[@]}" colorama filelock jinja2 networkx setuptools sympy
+        install "${site[@]}" --no-deps torch==2.13.0
+        echo "Z:$PWD/src" > "${site[0]}/tilemul.pth"
         rm "$root/system/DLLs/_wmi.pyd" # which does not work under Wine
         WINEPREFIX=$root/wine WINEDEBUG=-all wine winecfg -v win10
         # safetensors takes random bytes from a library that Wine 8 lacks. This one passes the call on.
@@ -62,17 +64,17 @@ set_up_windows() {
         printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' > "$root/random.def"
         x86_64-w64-mingw32-ld --shared -e 0 "$root/random.def" -o "$root/system/bcryptprimitives.dll"
     } >&2
-    # NumPy needs functions that Wine's own C library lacks.
+    # NumPy needs functions that Wine's own C library lacks, and PyTorch's affinity others.
     cat << END
-export WINEPREFIX="$root/wine" WINEDEBUG=-all WINEDLLOVERRIDES=ucrtbase=n
+export WINEPREFIX="$root/wine" WINEDEBUG=-all WINEDLLOVERRIDES=ucrtbase=n KMP_AFFINITY=disabled
 exec wine "$root/system/python.exe" "\$@"
 END
 }
 
 case $machine in
     haswell) isas=avx2 ;;
-    aarch64) isas=neon,neon_dot,neon_i8mm ;;
-    windows) isas=generic,avx2,avx512_vnni contract+=(tests/{cpu,files,jit}) ;;
+    aarch64) isas=neon,neon_dot,neon_i8mm contract+=(tests/cpu/test_systems.py) ;;
+    windows) isas=generic,avx2,avx512_vnni contract+=(tests/{cli,cpu,files,jit} tests/pytorch/test_compiled_operators.py) ;;
     *) echo "give haswell, aarch64 or windows, not $machine" >&2 && exit 2 ;;
 esac
 [ $# -gt 0 ] || set -- "${contract[@]}"

@@ -16,6 +16,8 @@ from test_files import blocks, digest, write_gguf
 import tilemul as tm
 from tilemul.cli.main import main
 
+links = pytest.mark.skipif(sys.platform == "win32", reason="symbolic links need a privilege")
+
 
 @pytest.fixture
 def run(monkeypatch, capsys, tmp_path):
@@ -218,6 +220,7 @@ def test_pack_needs_every_shard(run):
     assert "like a shard" in run("pack . small-00001-of-00003.safetensors", 1)
 
 
+@links
 def test_pack_replaces_only_what_the_same_input_gave(run, tmp_path):
     tm.save("original", {"fc.weight": random((32, 32))})
     tm.save("other", {"fc.weight": random((32, 32), seed=1)})
@@ -242,6 +245,7 @@ def test_pack_replaces_only_what_the_same_input_gave(run, tmp_path):
     assert Path("empty").read_bytes() == before[tmp_path / "int8"]
 
 
+@links
 def test_pack_loses_nothing(run, tmp_path):
     save_file({"a": random((8, 8)), "b": np.full((8, 8), np.nan)}, "in.safetensors")
     before = (tmp_path / "in.safetensors").read_bytes()

@@ -105,6 +105,34 @@ def test_other_sets_have_their_instruction_and_do_not_spill(name, dtype, instruc
     assert ("tilerelease" in text) == (name == "amx")
 
 
+APPLE = "arm64-apple-macosx12.0"
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "instruction", "count"),
+    [
+        ("neon_dot", "float32", r"fmla\.4s", 96),
+        ("neon_dot", "int8", "sdot", 96),
+        ("neon_i8mm", "int8", "smmla", 48),
+    ],
+)
+def test_apple_silicons_code(name, dtype, instruction, count):
+    target = SETS[name]
+    tile = full_microkernel(planned(target, 1000, 1024, 1024, dtype))
+    loops = re.findall(
+        r"^(LBB\w+):((?:(?!^LBB).)*?)\t(?:b\.|cb)\w+\t[^\n]*\1$",
+        kernels.assembly(target, tile, APPLE),
+        re.M | re.S,
+    )
+    inner = max((body for _, body in loops), key=lambda body: len(re.findall(instruction, body)))
+    assert len(re.findall(instruction, inner)) >= count
+    assert not re.search(r"\bq\d+, \[sp", inner)
+    for spec in kernels_of(planned(target, 50, 777, 333, dtype, "FF", fused=True)):
+        text = kernels.assembly(target, spec, APPLE)
+        assert "_kernel:" in text
+        assert not re.search(r"\b[xw]18\b|\tbl\t(?!_mem(cpy|set))", text)  # x18 is the system's
+
+
 def test_bfloat16_precision_takes_the_bfloat16_instruction():
     a = NUMPY, np.dtype("f"), (512, 512), (2048, 4)
     for precision, name, mnemonic in (

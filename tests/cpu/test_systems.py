@@ -210,3 +210,35 @@ def test_saving_over_a_file_that_is_open(tmp_path, monkeypatch):
         threading.Timer(0.2, file.close).start()
         tm.save(path, {"x": np.zeros(3)})
     assert tm.load(path)["x"].sum() == 0
+
+
+@pytest.mark.skipif(
+    (sys.platform, system.architecture()) != ("linux", "aarch64"), reason="needs Linux on Arm"
+)
+def test_code_for_apple_silicon_links_and_runs():
+    """LLVM links Mach-O anywhere, and our calls are the same on both systems. Names gain a "_"."""
+    code = """
+        import ctypes, re, numpy as np, tilemul as tm
+        from tilemul.cpu import host, trial
+        from tilemul.jit import compiler
+        def load(_, features, generate, *exports):
+            target = compiler._machine(features, "arm64-apple-macosx12.0")
+            with compiler._optimised(source := generate(), target) as (_, module):
+                code = target.emit_object(module)
+            assert code.startswith(bytes.fromhex("cffaedfe"))
+            builder = compiler._llvm().JITLibraryBuilder().add_object_img(code)
+            for name in {"memcpy", "memset", "bzero", *re.findall(r"declare .* @(\\w+)\\(", source)}:
+                address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+                builder.import_symbol(f"_{name}", address)
+            for name in exports:
+                builder.export_symbol(f"_{name}")
+            compiler._libraries.append(builder.link(compiler._engine(), f"{next(compiler._names)}"))
+            return [compiler._libraries[-1][f"_{name}"] for name in exports]
+        compiler.load, host._passes_trial = load, lambda _: True
+        tm.set_num_threads(2)
+        x = np.ones((200, 200), "f")
+        for _ in range(3):
+            assert (tm.matmul(x, x, bias=1.0, activation="gelu") == 201).all()
+        trial.run(host.isa().name)
+    """
+    assert python(code, timeout=900).split() == ["began", "passed"]

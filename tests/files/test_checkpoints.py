@@ -224,10 +224,10 @@ def packed(path):
     return values("out")
 
 
-@posix
 @pytest.mark.parametrize("read", [values, packed])
 @pytest.mark.parametrize("kind", ["gguf", "safetensors"])
 class TestAFileThatChanges:
+    @posix
     @pytest.mark.parametrize("how", ["replaced", "put aside", "removed"])
     def test_the_old_version_is_read_to_its_end(self, meanwhile, read, kind, how):
         write("w", 1, kind), write("new", 2, kind, "cba")

@@ -202,7 +202,8 @@ def _use(threads: int | None) -> None:
 def main() -> None:
     """Whatever a user can cause ends in one line, and a status that is not 0."""
     try:
-        status = app(prog_name="tilemul", standalone_mode=False)
+        # On Windows, a pattern for tensors' names would otherwise be matched against files.
+        status = app(prog_name="tilemul", standalone_mode=False, windows_expand_args=False)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -108,6 +108,9 @@ def part(snapshot: Snapshot, path: Path) -> Part:
 
         header: bytes | None = b""  # as much as has been needed; None once it has been parsed
 
+        # The map is let go at once, since Windows lets nobody rewrite a file that has one.
+        data = property(None, lambda *_: None)
+
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
             dtype = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
             end = int(offset) + dtype.itemsize * int(count)
