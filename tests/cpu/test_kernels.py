@@ -42,6 +42,11 @@ def kernels_of(program):
     return list(dict.fromkeys(found))
 
 
+def without_probes(text):
+    """Windows wants a large frame's pages touched in order, by a function of its own."""
+    return re.sub(r"__chkstk, %r11\n\tcallq\t\*%r11", "", text)
+
+
 def full_microkernel(program):
     return program.steps[0].record.blocking.microkernels[-2]
 
@@ -153,7 +158,7 @@ def test_every_kernel_compiles_stands_alone_and_ends_clean(target, dtype):
     shapes = [(50, 77, 333, "CC"), (50, 777, 333, "FF"), (1, 999, 2001, "CC"), (2, 999, 77, "CF")]
     plans = [planned(target, m, k, n, dtype, orders, fused=True) for m, k, n, orders in shapes]
     for spec in {spec for each in plans for spec in kernels_of(each)}:
-        text = kernels.assembly(target, spec)
+        text = without_probes(kernels.assembly(target, spec))
         assert not re.search(r"call\w*\t(?!mem(cpy|set))", text)
         assert "vzeroupper" in text or not re.search(r"%[yz]mm([0-9]|1[0-5])\b", text)
 
@@ -173,7 +178,7 @@ def test_quantised_kernels_compile_to_their_instructions(monkeypatch, target, fo
         summary = chosen.summary()
         assert ("int8" in summary.kernel) == (precision == "int8" and "float" not in format)
         for spec in kernels_of(chosen):
-            text = kernels.assembly(target, spec)
+            text = without_probes(kernels.assembly(target, spec))
             assert "\tcall" not in text
             assert summary.instruction.mnemonic in text or "Microkernel" not in type(spec).__name__
 
