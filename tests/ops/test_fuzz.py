@@ -62,4 +62,4 @@ def test_changed_metadata_is_refused_or_gives_weights_that_work(tmp_path, data, 
         assert all(x.unpack().shape == x.shape for x in loaded.values() if type(x) is tm.Packed)
         return
     assert message.isprintable()
-    assert str(tmp_path) in message
+    assert repr(str(tmp_path / "file")) in message

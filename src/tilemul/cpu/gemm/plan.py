@@ -243,7 +243,7 @@ class GemmPlanner:
         strategy, problem = self.strategy, self.problem
         line = problem.k * strategy.b.layout.dtype.size
         is_far = not strategy.b.packed and line * problem.n > FAR * system.caches().level2
-        if problem.m > strategy.tile_rows:
+        if problem.m > strategy.tile_rows or (problem.selection and problem.selection.lengths):
             return self.block_columns * is_far
         return strategy.tile_columns * (strategy.tile_rows > 1 and strategy.tile_columns <= 4)
 
