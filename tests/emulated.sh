@@ -55,8 +55,7 @@ set_up_windows() {
         # pip reads markers for the machine that it runs on: it would leave colorama out, and add CUDA.
         site=("$root/system/Lib/site-packages" --python-version 3.12 --platform win_amd64)
         install "${site[@]}" "${packages[@]}" colorama filelock jinja2 networkx setuptools sympy
-        install "${site[@]}" --no-deps torch==2.13.0
-        echo "Z:$PWD/src" > "${site[0]}/tilemul.pth"
+        install "${site[@]}" --no-deps torch==2.13.0 . # for its entry points
         rm "$root/system/DLLs/_wmi.pyd" # which does not work under Wine
         WINEPREFIX=$root/wine WINEDEBUG=-all wine winecfg -v win10
         # safetensors takes random bytes from a library that Wine 8 lacks. This one passes the call on.
@@ -66,7 +65,7 @@ set_up_windows() {
     } >&2
     # NumPy needs functions that Wine's own C library lacks, and PyTorch's affinity others.
     cat << END
-export WINEPREFIX="$root/wine" WINEDEBUG=-all WINEDLLOVERRIDES=ucrtbase=n KMP_AFFINITY=disabled
+export PYTHONPATH="Z:$PWD/src" WINEPREFIX="$root/wine" WINEDEBUG=-all WINEDLLOVERRIDES=ucrtbase=n KMP_AFFINITY=disabled
 exec wine "$root/system/python.exe" "\$@"
 END
 }
