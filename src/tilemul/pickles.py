@@ -28,19 +28,36 @@ def weight(
     strides: tuple[int, ...] | None,
     requires_grad: bool,
     attributes: dict[str, Any],
+    is_stack: bool = False,
 ) -> Any:
     """A swapped module's weight, from a `Packed` or a tensor.
 
     It gets the type and device of the empty tensor `like`, which `torch.load` may have moved.
     """
     make = resolve_name("tilemul.torch.parameter:parameter")
-    vars(made := make(values, inputs_first, like, strides, requires_grad)).update(attributes)
+    made = make(values, inputs_first, like, strides, requires_grad, is_stack)
+    vars(made).update(attributes)
     return made
 
 
 def compiled_forward(module: Any) -> Any:
     """The `forward` of a module that was accelerated with `compile=True`."""
     return resolve_name("tilemul.torch.compiling:CompiledForward")(module)
+
+
+def sealing_generate(module: Any) -> Any:
+    """The `generate` of such a module."""
+    return resolve_name("tilemul.torch.compiling:SealingGenerate")(module)
+
+
+def quantisation_config(fields: dict[str, Any]) -> Any:
+    """A `TilemulConfig`, from what config.json would hold."""
+    return resolve_name("tilemul.transformers:TilemulConfig").from_dict(fields)
+
+
+def quantiser(config: Any) -> Any:
+    """The `hf_quantizer` of a model that was loaded with that `TilemulConfig`."""
+    return resolve_name("tilemul.transformers.quantiser:Quantiser")(config)
 
 
 def _old_weight(values: Any, inputs_first: bool, dtype: Any, device: str) -> Any:
