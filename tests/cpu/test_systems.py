@@ -227,7 +227,8 @@ def test_code_for_apple_silicon_links_and_runs():
                 code = target.emit_object(module)
             assert code.startswith(bytes.fromhex("cffaedfe"))
             builder = compiler._llvm().JITLibraryBuilder().add_object_img(code)
-            for name in {"memcpy", "memset", "bzero", *re.findall(r"declare .* @(\\w+)\\(", source)}:
+            declared = re.findall(r"declare .* @(\\w+)\\(", source)
+            for name in ("memcpy", "memset", "bzero", *declared):
                 address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
                 builder.import_symbol(f"_{name}", address)
             for name in exports:

@@ -31,8 +31,9 @@ def cpu_busy() -> float:
         import psutil
 
     loads = psutil.cpu_percent(0.05, percpu=True)
-    mine = os.sched_getaffinity(0) if sys.platform == "linux" else range(len(loads))
-    loads = [load for core, load in enumerate(loads) if core in mine] or loads
+    if sys.platform == "linux":
+        mine = os.sched_getaffinity(0)
+        loads = [load for core, load in enumerate(loads) if core in mine] or loads
     return float(sum(loads) / len(loads) / 100)
 
 
