@@ -149,6 +149,15 @@ def test_lengths_that_the_search_finds(metric, m, k, order):
     assert_found(tm.topk(a, b[:, ::-1], 3, metric=metric, largest=False), scores[:, ::-1], 3, False)
 
 
+@pytest.mark.parametrize("metric", ["cosine", "l2"])
+@pytest.mark.parametrize("depth", [1, 5])
+def test_a_corpus_with_no_stride_along_k(metric, depth):
+    b, a = np.broadcast_to(random((1, 300), "float32"), (depth, 300)), random((9, depth), "float32")
+    bias = random((300,), "float32", 1)
+    found = tm.topk(a, b, 3, metric=metric, bias=bias, largest=False)
+    assert_found(found, scores_of(metric, a, b) + bias, 3, False)
+
+
 @pytest.mark.parametrize("holder", ["rows", "packed"])
 @pytest.mark.parametrize("metric", ["cosine", "l2"])
 @pytest.mark.parametrize("size", [1, 1e6, 1e-44, 1e60])

@@ -76,6 +76,8 @@ def _sink(problem: Problem) -> Candidates:
     k, largest, down, is_masked, kind = problem.selection
     b = problem.tensors[0].transposed() if down else problem.tensors[1]
     is_along_k = abs(b.row) < abs(b.column)
-    access = Access.of(b.transposed() if is_along_k else b, 0)
+    # A stride of 0 is gathered like any other, which leaves zeros in the lanes past the end.
+    is_unit = (b.row if is_along_k else b.column) == b.dtype.size
+    access = Access(b.dtype, b.byte_swapped, "unit" if is_unit else "any")
     lengths = Lengths(kind == "inverse", is_along_k, access) if kind else None
     return Candidates(k == 1, largest, down, is_masked, lengths)
