@@ -65,7 +65,7 @@ set_up_windows() {
     } >&2
     # NumPy needs functions that Wine's own C library lacks, and PyTorch's affinity others.
     cat << END
-export PYTHONPATH="Z:$PWD/src" WINEPREFIX="$root/wine" WINEDEBUG=-all WINEDLLOVERRIDES=ucrtbase=n KMP_AFFINITY=disabled
+export PYTHONPATH="Z:$PWD/src" WINEPREFIX="$root/wine" WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n;winedbg.exe=d" KMP_AFFINITY=disabled
 exec wine "$root/system/python.exe" "\$@"
 END
 }
@@ -73,7 +73,9 @@ END
 case $machine in
     haswell) isas=avx2 ;;
     aarch64) isas=neon,neon_dot,neon_i8mm contract+=(tests/cpu/test_systems.py) ;;
-    windows) isas=generic,avx2,avx512_vnni contract+=(tests/{cli,cpu,files,jit} tests/pytorch/test_compiled_operators.py) ;;
+    windows) # PyTorch's own error for an integer divided by 0 crashes Wine 8.
+        isas=generic,avx2,avx512_vnni
+        contract+=(tests/{cli,cpu,files,jit} tests/pytorch/test_compiled_operators.py -k 'not (dividing and raises)') ;;
     *) echo "give haswell, aarch64 or windows, not $machine" >&2 && exit 2 ;;
 esac
 [ $# -gt 0 ] || set -- "${contract[@]}"
