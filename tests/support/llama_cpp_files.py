@@ -46,7 +46,8 @@ def write(source, model, target, preset):
 if __name__ == "__main__":
     source, folder = sys.argv[1], Path(sys.argv[2])
     for name in KINDS:
-        preset = "MXFP4_MOE" if name == "gptoss" else "Q8_0"
-        write(source, decoder(name), folder / f"{name}.gguf", preset)
-    wide = decoder("llama3", 256, num_hidden_layers=1)  # K-quants need rows of 256
-    write(source, wide, folder / "llama3-Q4_K_M.gguf", "Q4_K_M")
+        write(source, decoder(name), folder / f"{name}.gguf", "BF16")
+    write(source, decoder("gptoss"), folder / "gptoss-MXFP4.gguf", "MXFP4_MOE")
+    write(source, decoder("qwen2"), folder / "qwen2-Q4_0.gguf", "Q4_0")
+    wide = decoder("llama", 256, num_hidden_layers=1)  # K-quants need rows of 256
+    write(source, wide, folder / "llama-Q4_K_M.gguf", "Q4_K_M")

@@ -35,6 +35,12 @@ KINDS = {
         {"head_dim": 16, "sliding_window": 4, "num_hidden_layers": 6}
         | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     ),
+    "qwen35": (
+        "qwen3_5_text",
+        {"head_dim": 16, "num_hidden_layers": 4, "linear_num_key_heads": 2}
+        | {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    ),
+    "gpt2": ("gpt2", {"n_ctx": 16, "n_positions": 16, "n_inner": 128}),
     "mixtral": ("mixtral", {"num_local_experts": 3}),
     "qwen3moe": ("qwen3_moe", {**_EXPERTS, "head_dim": 16, "norm_topk_prob": True}),
     "gptoss": (
@@ -50,7 +56,8 @@ def randomised(model):
             values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(x.shape)
             is_matrix = x.ndim > 1 and "bias" not in name
             is_scale = "norm" in name and "emma" not in type(model).__name__
-            x.copy_(torch.tensor(values * (x.shape[-1] ** -0.5 if is_matrix else 0.2) + is_scale))
+            values = values * (x.shape[-1] ** -0.5 if is_matrix else 0.2) + is_scale
+            x.copy_(torch.tensor(values).bfloat16())  # so that a small file can hold them exactly
     return model.eval()
 
 

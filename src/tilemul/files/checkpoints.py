@@ -76,10 +76,14 @@ def quantise(
     return outcomes
 
 
-def _check_target(target: Path, inputs: list[Path], source: bytes) -> None:
-    """Nothing is replaced but what the same input gave before, and so can give again."""
+def check_parent(target: Path) -> None:
     if not target.resolve().parent.is_dir():
         raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), str(target.parent))
+
+
+def _check_target(target: Path, inputs: list[Path], source: bytes) -> None:
+    """Nothing is replaced but what the same input gave before, and so can give again."""
+    check_parent(target)
     if target.exists() and any(file.exists() and target.samefile(file) for file in inputs):
         raise ValueError(f"{str(target)!r} is the input, which is never overwritten")
     if (match := NUMBERED.fullmatch(target.name)) and int(match[4]) != 1:

@@ -11,17 +11,17 @@ from torch import nn
 from torch.nn import functional
 
 from ..ops.matmul import matmul
-from ..weights.calibrate import Calibration
+from ..weights.calibrate import Calibration, Inputs
 from .layers import is_experts, kind_of
 
 _LEAST_BUDGET = 1 << 29  # bytes of Gram matrices in one run; or half as many as the model has
 
 
-class _Gram:
-    """x.T @ x over all the inputs of one layer, or of several that read the same tensors."""
+class _Gram(Inputs):
+    """The inputs of one layer, or of several that read the same tensors."""
 
     def __init__(self, k: int) -> None:
-        self.sums = torch.zeros(k, k, dtype=torch.float32, device="cpu")
+        super().__init__(k)
         self._last: Callable[[], Any] = lambda: None
         self._readers: set[Any] = set()  # of the last input
 
@@ -30,14 +30,14 @@ class _Gram:
         alike = all(_geometry(other) == _geometry(module) for other in self._readers)
         return self._last() is x and module not in self._readers and alike
 
-    def add(self, module: Any, x: Any) -> None:
+    def take(self, module: Any, x: Any) -> None:
         if not self.has_seen(module, x):
             self._last, self._readers = weakref.ref(x), set()
-            for rows in _rows(module, x.detach(), len(self.sums)):
+            for rows in _rows(module, x.detach(), len(self.gram)):
                 rows = rows.to("cpu", torch.float32)
                 if not rows.sum().isfinite():
                     rows = rows[rows.isfinite().all(1)]
-                self.sums += matmul(rows.T, rows)
+                self.add(array := rows.contiguous().numpy(), matmul(array.T, array))
         self._readers.add(module)
 
 
@@ -89,7 +89,7 @@ class _Run:
             else:
                 self.waiting.add(key)
         if gram := self.grams.get(key):
-            gram.add(module, x)
+            gram.take(module, x)
             self._latest = [gram]
 
 
@@ -120,5 +120,5 @@ def calibrations(
         wanted, is_first, last = run.waiting, False, None
         for key in list(run.grams):  # each is let go as soon as it has been used
             if (gram := run.grams.pop(key)) is not last:
-                last, calibration = gram, Calibration.of(gram.sums.numpy())
+                last, calibration = gram, gram.calibration()
             yield key, calibration

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from ..files.checkpoints import Outcome, Progress, Recipe, matching, relative, squared_error
+from ..files.checkpoints import Outcome, Progress, Recipe, check_parent, matching, relative, squared_error
 from ..files.shards import parts_of
 from ..files.snapshot import Snapshot
 from ..torch.parameter import PackedWeight
@@ -30,6 +30,7 @@ def quantise(source: Path, target: Path, recipe: Recipe, progress: Progress) -> 
     """`target` appears only once it is whole."""
     if target.exists() and any(target.iterdir()):
         raise ValueError(f"{str(target)!r} is not empty; remove it first if it is to be replaced")
+    check_parent(target)
     target = target.resolve()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory(prefix=".tilemul-", dir=target.parent) as folder:

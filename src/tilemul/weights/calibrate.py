@@ -17,10 +17,13 @@ from ..core.formats import Array, Format, Parts, Scheme, values
 from ..cpu.quant.layout import chunks_of
 from .quantise import LEAST_SCALE, ROUNDINGS, quantise
 
-_UNSEEN = 1e-3  # of a channel's mean square: inputs do not count as varying in a direction with less
-_FEWEST_DIRECTIONS = 16
+_RIDGE = 1e-3  # of a channel's mean square: inputs with about that in a direction have none in it
+_FEWEST = 16  # directions, without which the weights are rounded as if there were no inputs
 _DAMPING = 0.01
+_OWN = 0.05
+_SEEN = 1.0
 _DOUBT = 1.0
+_MOST_ROWS = 1 << 18  # that are counted; more would hardly change the damping
 _ROWS = 128, 16  # errors go to later rows a block at a time, and within it a part at a time
 # What a group's usual scale may be multiplied by. int4 has a level more on one side of 0.
 _FACTORS = {
@@ -36,44 +39,64 @@ class Calibration(NamedTuple):
     feedback: Array  # upper triangular, with ones on its diagonal
     costs: Array  # of each row's squared error, once later rows have made up for what they can
 
+
+class Inputs:
+    """What is kept of a weight's inputs: x.T @ x, and a number by which to tell each row."""
+
+    def __init__(self, k: int) -> None:
+        self.gram, self._marks = np.zeros((k, k), np.float32), np.empty(0, np.float32)
+        self._mixer = np.random.default_rng(0).standard_normal(k, np.float32)
+
     @classmethod
-    def of(cls, gram: Array) -> "Calibration | None":
-        """From x.T @ x. None if the inputs say too little to go by."""
-        k, squares = len(gram), gram.diagonal().astype(np.float64)
-        if not (np.isfinite(gram).all() and squares.any()):
-            return None
-        typical, identity = np.median(squares[squares > 0]), np.diag_indices(k)
-        order = np.argsort(-squares, kind="stable")
-        h = gram[np.ix_(order[::-1], order[::-1])] / typical
-        own = h[identity]
+    def of(cls, x: Array) -> "Inputs":
+        """Raises ValueError unless x is finite."""
+        inputs, rows = cls(k := x.shape[-1]), x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        runs = list(chunks_of(k, len(rows), 16))
+        with np.errstate(all="ignore"):
+            largest = np.max([0, *(abs(rows[run].astype(float)).max(initial=0) for run in runs)])
+            if not np.isfinite(largest):
+                raise ValueError("activations must be finite, and holds NaN or infinity")
+            for run in runs if largest else ():
+                part = np.ascontiguousarray(rows[run].astype(float) / largest, np.float32)
+                inputs.add(part, part.T @ part)
+        return inputs
 
-        # Counting rows would take one row, repeated, for plenty. A pivot is what a channel has that
-        # those before it lack, so these count the directions that the inputs have explored.
-        ridge = _UNSEEN * np.maximum(own, 1e-3)
-        h[identity] = own + ridge
-        seen = (1 - ridge / np.linalg.cholesky(h).diagonal() ** 2).sum()
-        if seen < min(_FEWEST_DIRECTIONS, k / 2):
+    def add(self, rows: Array, gram: Array) -> None:
+        with np.errstate(all="ignore"):
+            self.gram += gram
+            if len(self._marks) < _MOST_ROWS:
+                self._marks = np.union1d(self._marks, np.einsum("mk,k->m", rows, self._mixer))
+
+    def calibration(self) -> Calibration | None:
+        """None if they say too little to go by."""
+        k, squares = len(self.gram), self.gram.diagonal().astype(np.float64)
+        if not (np.isfinite(self.gram).all() and squares.any()):
             return None
-        # The fewer they are, the more other inputs are taken to be like noise.
-        h[identity] = own * (1 + _DAMPING) + _DAMPING + _DOUBT * (k / seen - 1)
+        order, diagonal = np.argsort(-squares, kind="stable"), np.diag_indices(k)
+        h = self.gram[np.ix_(order[::-1], order[::-1])] / np.median(squares[squares > 0])
+        own = h[diagonal]
+        seen, count = _directions(h), len(self._marks)
+        if min(seen, count) < min(_FEWEST, k):
+            return None
+        # By chance alone, each correlation's square is about 1 / count. As in Ledoit and Wolf's
+        # estimate, only the rest is believed.
+        inverses = 1 / np.where(own > 0, own, np.inf)
+        found = np.einsum("ij,ij,j->i", h, h, inverses) @ inverses - np.count_nonzero(own)
+        h *= max(0, 1 - k * (k - 1) / count / max(found, 1e-9))
+        # The fewer the rows, or their directions, the more other inputs are taken to be noise.
+        h[diagonal] = own * (1 + _OWN + _DOUBT * k / count) + _DAMPING + (k / seen - 1) * _SEEN
         upper = np.linalg.cholesky(h)[::-1, ::-1]
-        pivots = upper.diagonal()
-        return cls(order, (upper / pivots).astype(np.float32), (pivots**2).astype(np.float32))
+        pivots = upper.diagonal().astype(np.float32)
+        return Calibration(order, upper.astype(np.float32) / pivots, pivots**2)
 
 
-def gram_of(x: Array) -> Array:
-    """x.T @ x, but for a factor. Raises ValueError unless x is finite."""
-    k = x.shape[-1]
-    gram, rows = np.zeros((k, k)), x.reshape(math.prod(x.shape[:-1]), k)
-    runs = list(chunks_of(k, len(rows), 16))
-    with np.errstate(all="ignore"):
-        largest = np.max([abs(rows[run].astype(np.float64)).max(initial=0) for run in runs], initial=0)
-        if not np.isfinite(largest):
-            raise ValueError("activations must be finite, and holds NaN or infinity")
-        for run in runs if largest else ():
-            part = np.ascontiguousarray(rows[run], np.float64) / largest
-            gram += part.T @ part
-    return gram
+def _directions(h: Array) -> int:
+    """About its rank. A pivot is what a channel has that those before it lack."""
+    ridge = _RIDGE * np.maximum(h.diagonal(), _RIDGE)
+    try:
+        return int((np.linalg.cholesky(h + np.diag(ridge)).diagonal() ** 2 > 4 * ridge).sum())
+    except np.linalg.LinAlgError:  # its rounding errors outweigh the ridge
+        return 0
 
 
 def calibrated(
@@ -103,7 +126,7 @@ def _columns(scheme: Scheme, group: int, weights: Array, calibration: Calibratio
     usual = feedback.T @ (weights - values(format, group, plain))[order]
     unit = 1 / abs(weights).max(0)  # or squares would underflow
     is_better = costs @ np.square(residuals * unit) < costs @ np.square(usual * unit)
-    is_better &= abs(weights).max(0) < 2.0**100
+    is_better &= abs(scales.astype(np.float32)).max(0) < 2.0**119  # or a kernel might overflow
     return {x: np.where(is_better, y, plain[x]) for x, y in (("codes", codes), ("scales", scales))}
 
 

@@ -12,7 +12,7 @@ from ..core.problem import Matrices
 from ..core.stores import as_integer
 from ..interop.tensors import array_layout
 from . import packed
-from .calibrate import Calibration, calibrated, gram_of
+from .calibrate import Calibration, Inputs, calibrated
 from .codes import FOUR_BIT_GROUP, format_name, group_size
 from .packed import PLAIN_FORMATS, Packed
 from .quantise import INT8_GROUP, QUANTISERS, quantise
@@ -56,7 +56,7 @@ def _calibration(activations: Any, k: int, format: Any) -> Calibration | None:
         raise ValueError(f"activations must have the shape (rows, {k}), as b's K, not {x.shape}")
     if x.dtype.kind == "c":
         raise TypeError(f"activations must be real, not {x.dtype.name}")
-    return Calibration.of(gram_of(x))
+    return Inputs.of(x).calibration()
 
 
 def _matrix(matrix: Array, format: Any, group: int | None, calibration: Calibration | None) -> Packed:

@@ -1,0 +1,48 @@
+"""`tilemul pack` on a model's folder."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from test_cli import run  # noqa: F401
+from test_pretrained import bert
+from tiny_models import IDS, decoder, logits
+from transformers import AutoModel, AutoModelForCausalLM
+
+import tilemul as tm
+from tilemul.torch import accelerate, summary
+
+
+def test_a_models_folder_becomes_a_packed_one(run, tmp_path):  # noqa: F811
+    (model := decoder("mixtral")).save_pretrained("in")
+    for name in ("tokenizer.json", "1_Pooling/config.json", "onnx/model.onnx", "tf_model.h5"):
+        (tmp_path / "in" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "in" / name).write_text("{}")
+    report = run("pack in out --format int4 --skip lm_head* --include *embed* --json")
+    files = {x.name for x in (tmp_path / "out").iterdir()} - {"config.json", "generation_config.json"}
+    assert files == {"model.safetensors", "tokenizer.json", "1_Pooling"}
+
+    name = "model.layers.0.mlp.experts.down_proj"
+    exact, found = model.get_parameter(name).detach().mT.numpy(), tm.load("out")[name].unpack()
+    outcome = next(x for x in report["tensors"] if x["name"] == name)
+    assert outcome["error"] == pytest.approx(np.linalg.norm(found - exact) / np.linalg.norm(exact), 1e-4)
+    accelerate(model, {"": "int4", "model.embed_tokens": "int4"}, "int8", ["lm_head"])
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained("out")), logits(model))
+
+    assert "not empty" in run("pack in out", 1)
+    assert "not empty" in run("pack in in", 1)
+    assert "packed already" in run("pack out other", 1)
+    assert "matches no tensor" in run("pack in other --skip nothing", 1)
+    assert "'nowhere'" in run("pack in nowhere/other", 1)
+    run("pack in one.safetensors")
+    assert {x.name for x in tmp_path.iterdir()} == {"in", "out", "one.safetensors"}
+
+
+def test_tensors_that_only_another_class_uses_are_kept(run, tmp_path):  # noqa: F811
+    (model := bert(transformers.BertForPreTraining)).save_pretrained("in")
+    model.config.architectures = ["BertForMaskedLM"]  # as bert-base-uncased has it
+    model.config.save_pretrained("in")
+    assert "packed as int8" in run("pack in out")
+    base = AutoModel.from_pretrained("out")
+    assert summary(base).swapped["encoder.layer.0.output.dense"] == "int8"
+    torch.testing.assert_close(base(IDS).pooler_output, model.bert(IDS).pooler_output, atol=0.1, rtol=0)
