@@ -1,26 +1,40 @@
 """Prints what quantising costs real models, and what it saves. It downloads them the first time.
 
-The text is the language reference that Python itself carries.
+    python tests/support/accuracy.py [memory] [cosine] [pictures] [perplexity] [SMOLLM2.gguf ...]
+
+The text is the language reference that Python itself carries. Calibration gets another part of it.
 """
 
+import sys
 import time
 from pydoc_data.topics import topics
 
+import numpy as np
 import psutil
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from tilemul import system
+from tilemul.bench.models import _pictures
 from tilemul.torch import accelerate
+from tilemul.transformers import from_gguf
 
 TEXT = " ".join(" ".join(topics.values()).split())
-SETTINGS = [None, ("int8", None), ("int8", "int8"), ("int4", None), ("int4", "int8")]
+OTHER_TEXT = TEXT[200_000:250_000]
+# Weights, precision, and whether they are calibrated.
+SETTINGS = [(x, y, z) for x in ("int8", "int4") for z in (False, True) for y in (None, "int8")]
 
 
-def models(kind, name):
-    for setting in SETTINGS:
-        model = kind.from_pretrained(name, dtype=torch.float32).eval()
-        yield setting, accelerate(model, *setting) if setting else model
+def models(kind, name, calibrate):
+    model = kind.from_pretrained(name, dtype=torch.float32)
+    yield "float32", model
+    for weights, precision, is_calibrated in SETTINGS:
+        start = time.perf_counter()
+        if not precision:
+            model = kind.from_pretrained(name, dtype=torch.float32)
+        accelerate(model, weights, precision, calibrate=calibrate if is_calibrated and not precision else None)
+        took = time.perf_counter() - start
+        yield f"{weights}, {precision=}, {is_calibrated=}, in {took:.0f} s", model
 
 
 def memory(name="google-bert/bert-base-uncased"):
@@ -38,27 +52,54 @@ def memory(name="google-bert/bert-base-uncased"):
         print(f"bert-base {weights}: {took:.1f} s, {resident() - before:+.0f} MB resident")
 
 
-def perplexity(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
-    ids = AutoTokenizer.from_pretrained(name)(TEXT[:30000], return_tensors="pt").input_ids
-    windows = ids[0, :4096].view(-1, 1, 512)
-    for setting, model in models(AutoModelForCausalLM, name):
-        loss = torch.stack([model(x, labels=x).loss for x in windows]).mean()
-        print(f"SmolLM2 {setting}: perplexity {loss.exp():.3f}")
+def perplexity(files=(), name="HuggingFaceTB/SmolLM2-135M-Instruct"):
+    ids, others = (
+        torch.tensor(AutoTokenizer.from_pretrained(name)(x, verbose=False).input_ids)
+        for x in (TEXT[:30000], OTHER_TEXT)
+    )
+
+    def calibrate(model):
+        for x in others[:8000].view(-1, 1, 500):
+            model(x)
+
+    each = ((x, from_gguf(x)) for x in files)
+    for setting, model in each if files else models(AutoModelForCausalLM, name, calibrate):
+        loss = torch.stack([model(x, labels=x).loss for x in ids[:4096].view(-1, 1, 512)]).mean()
+        bits = 8 * model.get_memory_footprint() / model.num_parameters()
+        print(f"SmolLM2 {setting}: perplexity {loss.exp():.3f}, {bits:.2f} bits a weight", flush=True)
+
+
+def compare(title, vectors):
+    _, exact = next(vectors)
+    for setting, each in vectors:
+        print(f"{title} {setting}: mean cosine {torch.cosine_similarity(each, exact).mean():.5f}")
 
 
 def cosine(name="sentence-transformers/all-MiniLM-L6-v2"):
-    sentences = [x for x in TEXT.split(". ") if 40 < len(x) < 160][:200]
-    tokens = AutoTokenizer.from_pretrained(name)(sentences, padding=True, return_tensors="pt")
-    sums = [
-        (setting, (model(**tokens)[0] * tokens.attention_mask[..., None]).sum(1))
-        for setting, model in models(AutoModel, name)
-    ]
-    for setting, each in sums[1:]:
-        print(
-            f"MiniLM {setting}: mean cosine {torch.cosine_similarity(each, sums[0][1]).mean():.5f}"
-        )
+    def tokens(text):
+        sentences = [x for x in text.split(". ") if 40 < len(x) < 160][:200]
+        return AutoTokenizer.from_pretrained(name)(sentences, padding=True, return_tensors="pt")
+
+    inputs, each = tokens(TEXT), models(AutoModel, name, lambda x: x(**tokens(OTHER_TEXT)))
+    mask = inputs.attention_mask[..., None]
+    compare("MiniLM", ((x, (model(**inputs)[0] * mask).sum(1)) for x, model in each))
+
+
+def pictures(name="microsoft/resnet-50"):
+    """Calibrated on parts of scikit-learn's two photographs, and judged on the benchmark's."""
+    from sklearn.datasets import load_sample_images
+
+    photographs = torch.tensor(np.stack(load_sample_images().images)).movedim(3, 1) / 127.5 - 1
+    others = [photographs[..., y : y + 224, x : x + 224] for y in (0, 200) for x in range(0, 400, 130)]
+    inputs = torch.tensor(_pictures(8, np.random.default_rng(0)))
+    each = models(AutoModel, name, lambda model: [model(x) for x in others])
+    compare("ResNet-50", ((x, model(inputs)[0].mean((2, 3))) for x, model in each))
 
 
 if __name__ == "__main__":
     with torch.no_grad():
-        memory(), cosine(), perplexity()
+        if files := [x for x in sys.argv[1:] if x.endswith(".gguf")]:
+            perplexity(files)
+        for measure in (memory, cosine, pictures, perplexity):
+            if measure.__name__ in sys.argv or not sys.argv[1:]:
+                measure()

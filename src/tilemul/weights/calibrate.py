@@ -19,10 +19,9 @@ from .quantise import LEAST_SCALE, ROUNDINGS, quantise
 
 _RIDGE = 1e-3  # of a channel's mean square: inputs with about that in a direction have none in it
 _FEWEST = 16  # directions, without which the weights are rounded as if there were no inputs
-_DAMPING = 0.01
-_OWN = 0.05
-_SEEN = 1.0
-_DOUBT = 1.0
+# Added to H's diagonal, since later inputs will differ: a share of each channel's own mean square,
+# and of the median one's, for channels that happened to be silent.
+_DAMPING, _FLOOR = 0.05, 0.01
 _MOST_ROWS = 1 << 18  # that are counted; more would hardly change the damping
 _ROWS = 128, 16  # errors go to later rows a block at a time, and within it a part at a time
 # What a group's usual scale may be multiplied by. int4 has a level more on one side of 0.
@@ -84,7 +83,7 @@ class Inputs:
         found = np.einsum("ij,ij,j->i", h, h, inverses) @ inverses - np.count_nonzero(own)
         h *= max(0, 1 - k * (k - 1) / count / max(found, 1e-9))
         # The fewer the rows, or their directions, the more other inputs are taken to be noise.
-        h[diagonal] = own * (1 + _OWN + _DOUBT * k / count) + _DAMPING + (k / seen - 1) * _SEEN
+        h[diagonal] = own * (1 + _DAMPING + k / count) + _FLOOR + (k / seen - 1)
         upper = np.linalg.cholesky(h)[::-1, ::-1]
         pivots = upper.diagonal().astype(np.float32)
         return Calibration(order, upper.astype(np.float32) / pivots, pivots**2)
