@@ -65,8 +65,8 @@ def test_experts_stay_in_mxfp4(tmp_path):
 
 
 def test_a_split_file_with_a_long_vocabulary(tmp_path):
-    def lengthen(fields, _):
-        tokens, *types = fields["tokenizer.ggml.tokens"]
+    def lengthen(fields, tensors):
+        _, *types = fields["tokenizer.ggml.tokens"]
         fields["tokenizer.ggml.merges"] = [f"{i} é" for i in range(5000)], *types
         fields["tokenizer.ggml.scores"] = [0.5] * 5000, types[0], gguf.GGUFValueType.FLOAT32
 
@@ -76,7 +76,7 @@ def test_a_split_file_with_a_long_vocabulary(tmp_path):
     for path in (parts[0], parts[-1], tmp_path):
         assert error(logits(from_gguf(path)), logits(decoder("llama"))) < 1e-5
     parts[0].write_bytes(parts[0].read_bytes()[:30000])
-    with pytest.raises(ValueError, match="00001-of.*truncated"):
+    with pytest.raises(ValueError, match=r"00001-of.*truncated"):
         from_gguf(tmp_path)
 
 

@@ -254,7 +254,7 @@ def test_a_shard_of_another_model_and_a_later_version(floats, tmp_path):
     for name in ("int4", "mxfp4"):
         load(floats, name).save_pretrained(tmp_path / name, max_shard_size="10KB")
     shutil.copy(next((tmp_path / "mxfp4").glob("model-00002*")), tmp_path / "int4")
-    with pytest.raises(ValueError, match="model-00002.* was not saved with"):
+    with pytest.raises(ValueError, match=r"model-00002.* was not saved with"):
         AutoModelForCausalLM.from_pretrained(tmp_path / "int4")
     edit_config(tmp_path / "mxfp4", quantization_config={"quant_method": "tilemul", "version": 2})
     with pytest.raises(ValueError, match="version 2"):

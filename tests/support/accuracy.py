@@ -32,7 +32,12 @@ def models(kind, name, calibrate):
         start = time.perf_counter()
         if not precision:
             model = kind.from_pretrained(name, dtype=torch.float32)
-        accelerate(model, weights, precision, calibrate=calibrate if is_calibrated and not precision else None)
+        accelerate(
+            model,
+            weights,
+            precision,
+            calibrate=calibrate if is_calibrated and not precision else None,
+        )
         took = time.perf_counter() - start
         yield f"{weights}, {precision=}, {is_calibrated=}, in {took:.0f} s", model
 
@@ -66,7 +71,9 @@ def perplexity(files=(), name="HuggingFaceTB/SmolLM2-135M-Instruct"):
     for setting, model in each if files else models(AutoModelForCausalLM, name, calibrate):
         loss = torch.stack([model(x, labels=x).loss for x in ids[:4096].view(-1, 1, 512)]).mean()
         bits = 8 * model.get_memory_footprint() / model.num_parameters()
-        print(f"SmolLM2 {setting}: perplexity {loss.exp():.3f}, {bits:.2f} bits a weight", flush=True)
+        print(
+            f"SmolLM2 {setting}: perplexity {loss.exp():.3f}, {bits:.2f} bits a weight", flush=True
+        )
 
 
 def compare(title, vectors):
@@ -90,7 +97,9 @@ def pictures(name="microsoft/resnet-50"):
     from sklearn.datasets import load_sample_images
 
     photographs = torch.tensor(np.stack(load_sample_images().images)).movedim(3, 1) / 127.5 - 1
-    others = [photographs[..., y : y + 224, x : x + 224] for y in (0, 200) for x in range(0, 400, 130)]
+    others = [
+        photographs[..., y : y + 224, x : x + 224] for y in (0, 200) for x in range(0, 400, 130)
+    ]
     inputs = torch.tensor(_pictures(8, np.random.default_rng(0)))
     each = models(AutoModel, name, lambda model: [model(x) for x in others])
     compare("ResNet-50", ((x, model(inputs)[0].mean((2, 3))) for x, model in each))

@@ -55,8 +55,8 @@ def measure(title, folder, options="", after=""):
             peak = max(peak, private())
         took, size, largest = map(float, child.stdout.readline().split())
     print(
-        f"{title}: {took:.2f} s, {took / size * 1e9:.2f} s/GB; the model has {size / 1e6:.0f} MB, its "
-        f"largest float tensor {largest / 1e6:.0f}, and the peak is {(peak - before) / 1e6:.0f}"
+        f"{title}: {took:.2f} s, {took / size * 1e9:.2f} s/GB; the model has {size / 1e6:.0f} MB, "
+        f"its largest float tensor {largest / 1e6:.0f}, and the peak is {(peak - before) / 1e6:.0f}"
     )
 
 

@@ -29,7 +29,15 @@ def loss(w, x=None, b=B):
 
 @pytest.mark.parametrize(
     ("format", "group"),
-    [("int4", None), ("int4", 7), ("int4", K), ("int8", None), ("int8", K), ("mxfp4", None), ("float8_e4m3fn", None)],
+    [
+        ("int4", None),
+        ("int4", 7),
+        ("int4", K),
+        ("int8", None),
+        ("int8", K),
+        ("mxfp4", None),
+        ("float8_e4m3fn", None),
+    ],
 )
 def test_the_product_is_nearer_in_the_same_format(format, group):
     plain, w = (tm.pack(B, format, group=group, activations=x) for x in (None, rows(2000)))
@@ -40,10 +48,20 @@ def test_the_product_is_nearer_in_the_same_format(format, group):
 
 @pytest.mark.parametrize(
     "x",
-    [rows(0), rows(1), rows(8), rows(500) * 0, rows(1).repeat(3000, 0), np.tile(rows(4), (500, 1)), np.eye(K)[:1].repeat(500, 0)],
+    [
+        rows(0),
+        rows(1),
+        rows(8),
+        rows(500) * 0,
+        rows(1).repeat(3000, 0),
+        np.tile(rows(4), (500, 1)),
+        np.eye(K)[:1].repeat(500, 0),
+    ],
 )
 def test_inputs_that_say_too_little_change_nothing(x):
-    np.testing.assert_array_equal(tm.pack(B, "int4", activations=x).unpack(), tm.pack(B, "int4").unpack())
+    np.testing.assert_array_equal(
+        tm.pack(B, "int4", activations=x).unpack(), tm.pack(B, "int4").unpack()
+    )
 
 
 @pytest.mark.parametrize("count", [20, 40, 100, 160])
@@ -52,7 +70,9 @@ def test_few_inputs_do_no_harm(count, format):
     plain, noise = tm.pack(B, format), np.random.default_rng(3).standard_normal((2000, K))
     assert loss(tm.pack(B, format, activations=rows(count))) < loss(plain)
     # Noise has nothing to teach, and all that is learnt from it is chance.
-    assert loss(tm.pack(B, format, activations=noise[:count]), noise[500:]) < 1.02 * loss(plain, noise[500:])
+    assert loss(tm.pack(B, format, activations=noise[:count]), noise[500:]) < 1.02 * loss(
+        plain, noise[500:]
+    )
 
 
 @pytest.mark.parametrize(("of_b", "of_x"), [(1e-30, 1), (1e30, 1), (1, 1e-30), (1, 1e30)])
@@ -117,7 +137,7 @@ def test_a_model_is_calibrated_as_its_layers_would_be(is_large, monkeypatch):
     assert len(calls) == 1 + is_large
     for name, given in (("a", x), ("b", x), ("c", x.flip(1)), ("unused", None)):
         wanted = tm.pack(getattr(plain, name).weight.T, "int4", activations=given).unpack()
-        assert (values(getattr(model, name)).T == wanted).mean() > 0.95  # sums round differently
+        assert (wanted == values(getattr(model, name)).T).mean() > 0.95  # sums round differently
     assert model.training
     assert not model.norm.running_mean.any()
     assert not any(x._forward_pre_hooks for x in model.modules())
@@ -134,13 +154,21 @@ def test_a_model_is_calibrated_as_its_layers_would_be(is_large, monkeypatch):
 def test_convolutions(make):
     torch.manual_seed(0)
     plain = make()
-    x = torch.randn(60, 8, *[14] * len(plain.stride)).cumsum(-1) * torch.randn(8).exp().view(8, *[1] * len(plain.stride))
-    fast = [accelerate(copy.deepcopy(plain), "int4", calibrate=y) for y in (None, lambda m: m(x[:50]))]
+    x = torch.randn(60, 8, *[14] * len(plain.stride)).cumsum(-1) * torch.randn(8).exp().view(
+        8, *[1] * len(plain.stride)
+    )
+    fast = [
+        accelerate(copy.deepcopy(plain), "int4", calibrate=y) for y in (None, lambda m: m(x[:50]))
+    ]
     rounded, calibrated = ((model(x[50:]) - plain(x[50:])).norm() for model in fast)
     assert calibrated < rounded
     patches = torch.cat(list(calibrating._rows(plain, x, 48)))
-    product = patches @ plain.weight.permute(*range(x.ndim - 1, -1, -1)).reshape(48, 16) + plain.bias
-    torch.testing.assert_close(product, plain(x).movedim(1, -1).reshape(-1, 16), atol=1e-4, rtol=1e-4)
+    product = (
+        patches @ plain.weight.permute(*range(x.ndim - 1, -1, -1)).reshape(48, 16) + plain.bias
+    )
+    torch.testing.assert_close(
+        product, plain(x).movedim(1, -1).reshape(-1, 16), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_errors_leave_the_model_as_it_was(monkeypatch):

@@ -214,7 +214,7 @@ class Blocks(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         if self.data.dtype != np.uint8:
-            return self.data.shape
+            return tuple(self.data.shape)
         length, size = require("gguf", "formats").GGML_QUANT_SIZES[self.kind]
         return *self.data.shape[:-1], self.data.shape[-1] // size * length
 

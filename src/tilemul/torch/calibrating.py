@@ -55,7 +55,9 @@ def _rows(module: Any, x: Any, k: int) -> Iterator[Any]:
     mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
     for image in x.reshape(-1, *x.shape[-1 - axes :]):
         patches = functional.pad(image, module._reversed_padding_repeated_twice, mode)
-        for axis, (taps, stride, step) in enumerate(zip(module.kernel_size, module.stride, module.dilation, strict=True)):
+        for axis, (taps, stride, step) in enumerate(
+            zip(module.kernel_size, module.stride, module.dilation, strict=True)
+        ):
             patches = patches.unfold(1 + axis, (taps - 1) * step + 1, stride)[..., ::step]
         order = *range(1, 1 + axes), *range(2 * axes, axes, -1), 0
         for band in patches.permute(order).split(64 if axes == 2 else 4096):

@@ -52,7 +52,9 @@ def accelerate(
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     check_precision(precision)
     if not (calibrate is None or callable(calibrate)):
-        raise TypeError(f"calibrate must be a function that runs the model, not a {type(calibrate).__name__}")
+        raise TypeError(
+            f"calibrate must be a function that runs the model, not a {type(calibrate).__name__}"
+        )
     if compile:
         from . import compiler  # noqa: F401  # it refuses a PyTorch that is too old
     skipped = skipped_modules(model, skip)
@@ -96,7 +98,8 @@ def _swap_all(survey: Survey, weights: Any, precision: str | None, calibrate: An
         layers = {
             key: [module for _, module in owners]
             for key, owners in survey.chosen.items()
-            if (format := _format(owners, formats)) in QUANTISERS and not _is_packed(weights[key], format)
+            if (format := _format(owners, formats)) in QUANTISERS
+            and not _is_packed(weights[key], format)
         }
         for key, calibration in calibrations(survey.modules[""], layers, calibrate):
             held[key] = _packed(survey.chosen[key], weights[key], formats, None, calibration)
@@ -225,7 +228,9 @@ def _is_packed(weight: Any, format: str | None) -> bool:
     return bool(earlier and format in (None, earlier.format))
 
 
-def _packed(owners: Owners, weight: Any, formats: dict[str, Any], value: Any, calibration: Any = None) -> Values:
+def _packed(
+    owners: Owners, weight: Any, formats: dict[str, Any], value: Any, calibration: Any = None
+) -> Values:
     format = _format(owners, formats, value)
     form = form_of(owners[0][1], weight)._replace(device=_home(weight))
     if value is None and _is_packed(weight, format) and weight.held.form == form:

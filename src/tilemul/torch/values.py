@@ -41,7 +41,9 @@ def packed_from(
 ) -> Packed:
     if tensor.ndim > 2 and not form.is_stack:
         return calibrated_filter(tensor, format, 1, group, calibration)
-    return pack(tensor.mT if form.is_turned else tensor, format, group=group, activations=calibration)
+    return pack(
+        tensor.mT if form.is_turned else tensor, format, group=group, activations=calibration
+    )
 
 
 def _same_bits(a: Any, b: Any) -> bool:

@@ -10,7 +10,15 @@ from typing import Any
 import torch
 import transformers
 
-from ..files.checkpoints import Outcome, Progress, Recipe, check_parent, matching, relative, squared_error
+from ..files.checkpoints import (
+    Outcome,
+    Progress,
+    Recipe,
+    check_parent,
+    matching,
+    relative,
+    squared_error,
+)
 from ..files.shards import parts_of
 from ..files.snapshot import Snapshot
 from ..torch.parameter import PackedWeight

@@ -89,7 +89,7 @@ class Loading(ConversionOps):
 
     def _renamed(self, name: str) -> tuple[str, bool]:
         """The model's name for a stored tensor, and whether its values are converted too."""
-        for steps in (steps_of(self.conversions), [[], []]):
+        for steps in map(steps_of, (self.conversions, [])):
             own, pattern = rename_source_key(
                 name, *steps, self.model.base_model_prefix, self.expected
             )

@@ -19,6 +19,7 @@ from .loading import Loading
 
 @register_quantizer(METHOD)
 class Quantiser(HfQuantizer):
+    quantization_config: Any
     is_trainable = True  # all but the quantised weights, so adapters too
 
     def __init__(self, quantization_config: Any, **_: Any) -> None:

@@ -99,10 +99,14 @@ def _directions(h: Array) -> int:
 
 
 def calibrated(
-    scheme: Scheme, group: int, shape: tuple[int, int], columns: Callable[[slice], Array], calibration: Calibration
+    scheme: Scheme,
+    group: int,
+    shape: tuple[int, int],
+    columns: Callable[[slice], Array],
+    calibration: Calibration,
 ) -> Parts:
     """The portable form of the matrix whose values `columns` gives."""
-    (k, n), format = shape, scheme.format
+    k, n = shape
     scales = np.empty((ceil_div(k, group), n), scheme.fields[0][1].to_numpy())
     result = {"codes": np.empty(shape, np.uint8), "scales": scales}
     for run in chunks_of(k, n, 16):  # wide, since Python takes a step for each row
@@ -151,7 +155,11 @@ def _rounded(
     """The codes; and, in the order of rounding, how far each row is from what was wanted of it."""
     order, feedback, _ = calibration
     rounding, k, inverses = ROUNDINGS[scheme.format.name], len(weights), 1 / scales
-    wanted, errors, levels = weights[order], weights[order], np.zeros((k + 1, weights.shape[1]), np.float32)
+    wanted, errors, levels = (
+        weights[order],
+        weights[order],
+        np.zeros((k + 1, weights.shape[1]), np.float32),
+    )
     for i, row in enumerate(order.tolist()):
         start = 0
         for size in _ROWS:

@@ -21,7 +21,9 @@ from .transfer import home_of, on_host
 PACK_FORMATS = (*PLAIN_FORMATS, *QUANTISERS)
 
 
-def pack(b: Any, format: Any = None, *, group: int | None = None, activations: Any = None) -> Packed:
+def pack(
+    b: Any, format: Any = None, *, group: int | None = None, activations: Any = None
+) -> Packed:
     """Copies the (K, N) matrix `b`, or a stack of them, into the layout that kernels read fastest.
 
     Pass a linear layer's weight as `weight.T`. No gradient reaches `b`. A CUDA tensor is packed
@@ -59,7 +61,9 @@ def _calibration(activations: Any, k: int, format: Any) -> Calibration | None:
     return Inputs.of(x).calibration()
 
 
-def _matrix(matrix: Array, format: Any, group: int | None, calibration: Calibration | None) -> Packed:
+def _matrix(
+    matrix: Array, format: Any, group: int | None, calibration: Calibration | None
+) -> Packed:
     layout = array_layout(matrix, "b")
     held = describe(matrix.shape, layout.dtype, format, group)
     return _packed(held, Matrices.of(layout), matrix, lambda run: matrix[:, run], "b", calibration)
@@ -92,7 +96,12 @@ def calibrated_filter(
 
 
 def _packed(
-    held: Weights, matrix: Matrices, data: Array, columns: Callable[[slice], Array], name: str, calibration: Calibration | None
+    held: Weights,
+    matrix: Matrices,
+    data: Array,
+    columns: Callable[[slice], Array],
+    name: str,
+    calibration: Calibration | None,
 ) -> Packed:
     if not (scheme := held.scheme):
         try:
@@ -105,9 +114,17 @@ def _packed(
         shape = held.k, held.n
         if calibration and held.n:
             parts = calibrated(scheme, held.group, shape, columns, calibration)
-            return packed.quantised(scheme.format, held.group, shape, lambda run: {x: y[:, run] for x, y in parts.items()})
+            return packed.quantised(
+                scheme.format,
+                held.group,
+                shape,
+                lambda run: {x: y[:, run] for x, y in parts.items()},
+            )
         return packed.quantised(
-            scheme.format, held.group, shape, lambda run: quantise(scheme.format, held.group, columns(run))
+            scheme.format,
+            held.group,
+            shape,
+            lambda run: quantise(scheme.format, held.group, columns(run)),
         )
     except ValueError as error:
         raise ValueError(f"{name} cannot be quantised: {error}") from None

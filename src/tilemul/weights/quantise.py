@@ -88,7 +88,8 @@ def _float8_codes(x: Array) -> Array:
 
 def _e2m1_codes(x: Array) -> Array:
     codes: Array = _E2M1_CODES.take(np.minimum(abs(x) * 2, 31).astype(np.uint8), mode="clip")
-    return codes | (x < 0).view(np.uint8) << 3
+    codes |= (x < 0).view(np.uint8) << 3
+    return codes
 
 
 def _nearest_float8(x: Array) -> Array:

@@ -106,7 +106,8 @@ def arrange(
     """Says whether no two neighbouring levels add up to over 128 in size, if the scheme asks."""
     qblock, k = panels.layout.qblock, panels.weights.k
     rows = code_rows(qblock.scheme.format.bits, k) if is_squeezed else k
-    assert codes.shape == (rows, len(storage) * qblock.width) and codes.strides[1] == 1
+    assert codes.shape == (rows, len(storage) * qblock.width)
+    assert codes.strides[1] == 1
     record = _Codes(k, codes.strides[0], len(storage), panels.panel, (k + 1) // 2, (k + 7) // 8)
     tasks, cycles = ceil_div(k, qblock.length), k * codes.shape[1] / 2
     threads = min(tasks, threads_for(cycles, most_threads))
