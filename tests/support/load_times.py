@@ -13,16 +13,17 @@ import sys
 from pathlib import Path
 
 CHILD = """
-import sys, time, torch
+import sys, time, numpy, torch
 from transformers import AutoModelForCausalLM, LlamaForCausalLM, MixtralForCausalLM, logging
 from tilemul.transformers import TilemulConfig
 logging.disable_progress_bar()
+numpy.ones(2 << 30, "u1")  # a virtual machine may take seconds to get unused memory from its host
 print(flush=True)
 start = time.perf_counter()
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], {options})
 took, largest = time.perf_counter() - start, max(x.nbytes for x in model.parameters())
 print(took, model.get_memory_footprint(), largest, flush=True)
-sys.stdin.read()
+sys.stdin.readline()
 {after}
 """
 
@@ -42,6 +43,10 @@ def write(folder, kind):
 
 
 def measure(title, folder, options="", after=""):
+    for file in Path(folder).iterdir():  # so that the disk's speed does not count
+        with file.open("rb") as opened:
+            while opened.read(1 << 24):
+                pass
     code = CHILD.format(options=options, after=after)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code, folder], **pipes) as child:

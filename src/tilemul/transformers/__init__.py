@@ -2,7 +2,8 @@
 
 from ..core.extras import require
 
-require("transformers", "transformers")
+for _module in ("transformers", "torch", "gguf", "ml_dtypes"):
+    require(_module, "transformers")
 
 from . import quantiser  # noqa: E402, F401  # which Transformers' registry then knows
 from .config import TilemulConfig  # noqa: E402

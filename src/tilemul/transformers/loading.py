@@ -17,6 +17,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from .. import system
 from ..files.common import Part, blaming
 from ..files.shards import parts_of
 from ..files.snapshot import Snapshot
@@ -195,6 +196,8 @@ class Loading(ConversionOps):
                 raise ValueError(f"it {str(error).partition(' ')[2]}") from None
             for watch in self.watchers:
                 watch(name, floats.T if form.is_turned else floats, packed)
+            if floats.nbytes > 1 << 22:  # or holes of that size would pile up between the weights
+                system.release_free_memory()
             return packed
 
         if not form.is_stack:

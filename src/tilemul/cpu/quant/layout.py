@@ -85,13 +85,14 @@ def pack(
     def fill(chunk: slice) -> bool:
         width = panels.layout.width
         part = storage[chunk.start // width : ceil_div(chunk.stop, width)]
-        _fill_fields(panels, part, parts := columns(chunk))
-        codes = parts["codes"]
+        codes = (parts := columns(chunk))["codes"]
         if spare := -codes.shape[1] % width:
             codes = np.pad(codes, ((0, 0), (0, spare)), constant_values=128 * limits_pairs)
         codes = codes if codes.strides[1] == 1 else np.ascontiguousarray(codes)
         most_threads = pool.get_num_threads() if is_squeezed else 1
-        return arrange(isa, panels, codes, is_squeezed, part, most_threads)
+        is_small = arrange(isa, panels, codes, is_squeezed, part, most_threads)
+        _fill_fields(panels, part, parts)  # second, so that all the threads share the page faults
+        return is_small
 
     with ThreadPoolExecutor(max(threads, 1)) as workers:  # NumPy releases the GIL
         small = list(workers.map(fill, chunks) if threads > 1 else map(fill, chunks))
