@@ -45,6 +45,11 @@ def compiled_forward(module: Any) -> Any:
     return resolve_name("tilemul.torch.compiling:CompiledForward")(module)
 
 
+def sealing_generate(module: Any) -> Any:
+    """The `generate` of such a module."""
+    return resolve_name("tilemul.torch.compiling:SealingGenerate")(module)
+
+
 def quantisation_config(fields: dict[str, Any]) -> Any:
     """A `TilemulConfig`, from what config.json would hold."""
     return resolve_name("tilemul.transformers:TilemulConfig").from_dict(fields)
