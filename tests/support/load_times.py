@@ -2,7 +2,7 @@
 
     python tests/support/load_times.py FOLDER [mixtral]
 
-It writes a random Llama of 1.1 billion weights in bfloat16 there, or a Mixtral of 1.2 billion.
+It writes a random Llama of 1.1 billion weights in bfloat16 there, or a Mixtral of 1.3 billion.
 """
 
 import re
