@@ -19,13 +19,18 @@ def test_a_models_folder_becomes_a_packed_one(run, tmp_path):  # noqa: F811
         (tmp_path / "in" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "in" / name).write_text("{}")
     report = run("pack in out --format int4 --skip lm_head* --include *embed* --json")
-    files = {x.name for x in (tmp_path / "out").iterdir()} - {"config.json", "generation_config.json"}
+    files = {x.name for x in (tmp_path / "out").iterdir()} - {
+        "config.json",
+        "generation_config.json",
+    }
     assert files == {"model.safetensors", "tokenizer.json", "1_Pooling"}
 
     name = "model.layers.0.mlp.experts.down_proj"
     exact, found = model.get_parameter(name).detach().mT.numpy(), tm.load("out")[name].unpack()
     outcome = next(x for x in report["tensors"] if x["name"] == name)
-    assert outcome["error"] == pytest.approx(np.linalg.norm(found - exact) / np.linalg.norm(exact), 1e-4)
+    assert outcome["error"] == pytest.approx(
+        np.linalg.norm(found - exact) / np.linalg.norm(exact), 1e-4
+    )
     accelerate(model, {"": "int4", "model.embed_tokens": "int4"}, "int8", ["lm_head"])
     assert torch.equal(logits(AutoModelForCausalLM.from_pretrained("out")), logits(model))
 
@@ -45,4 +50,6 @@ def test_tensors_that_only_another_class_uses_are_kept(run, tmp_path):  # noqa: 
     assert "packed as int8" in run("pack in out")
     base = AutoModel.from_pretrained("out")
     assert summary(base).swapped["encoder.layer.0.output.dense"] == "int8"
-    torch.testing.assert_close(base(IDS).pooler_output, model.bert(IDS).pooler_output, atol=0.1, rtol=0)
+    torch.testing.assert_close(
+        base(IDS).pooler_output, model.bert(IDS).pooler_output, atol=0.1, rtol=0
+    )

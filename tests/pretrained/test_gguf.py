@@ -18,7 +18,9 @@ DATA = Path(__file__).parent.parent / "data" / "gguf"
 
 def rewritten(name, path, change=lambda fields, tensors: None, **options):
     reader = gguf.GGUFReader(DATA / name)
-    fields = {key: (x.contents(), *x.types) for key, x in reader.fields.items() if "GGUF" not in key}
+    fields = {
+        key: (x.contents(), *x.types) for key, x in reader.fields.items() if "GGUF" not in key
+    }
     tensors = {x.name: (x.data, x.tensor_type) for x in reader.tensors}
     change(fields, tensors)
     writer = gguf.GGUFWriter(path, fields.pop("general.architecture")[0], **options)
@@ -44,7 +46,9 @@ def test_the_model_that_was_converted_comes_back(kind):
 def test_the_files_codes_give_what_transformers_loader_does(name, formats, tmp_path):
     pytest.importorskip("accelerate")  # which that loader asks for
     model = from_gguf(DATA / f"{name}.gguf")
-    plain = AutoModelForCausalLM.from_pretrained(DATA, gguf_file=f"{name}.gguf", dtype=torch.float32)
+    plain = AutoModelForCausalLM.from_pretrained(
+        DATA, gguf_file=f"{name}.gguf", dtype=torch.float32
+    )
     assert set(summary(model).swapped.values()) == formats
     assert "model.embed_tokens" in summary(model).swapped
     assert error(logits(model), logits(plain)) < 1e-5

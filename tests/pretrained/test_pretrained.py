@@ -35,7 +35,9 @@ def holds_no_floats(model):
 
 def bert(kind, **changes):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    return randomised(kind(transformers.BertConfig(vocab_size=64, num_hidden_layers=1, **sizes, **changes)))
+    return randomised(
+        kind(transformers.BertConfig(vocab_size=64, num_hidden_layers=1, **sizes, **changes))
+    )
 
 
 def edit_config(folder, **changes):
@@ -139,7 +141,10 @@ def test_what_is_saved_is_the_model_as_it_is_now(floats):
 
 
 def test_a_saved_model_takes_another_precision_and_compiles(saved):
-    rounded, model = logits(AutoModelForCausalLM.from_pretrained(saved)), load(saved, precision=None)
+    rounded, model = (
+        logits(AutoModelForCausalLM.from_pretrained(saved)),
+        load(saved, precision=None),
+    )
     assert set(summary(model).swapped.values()) == {"int4"}
     assert 0 < error(rounded, logits(model)) < 0.05
     assert "forward" in vars(load(saved, compile=True))
@@ -165,7 +170,10 @@ def test_gpt_oss_stays_in_mxfp4(tmp_path):
     edit_tensors(tmp_path / "model.safetensors", to_blocks)
     edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
     load(tmp_path, None, None).save_pretrained(tmp_path / "out")
-    for fast in (load(tmp_path, None, None), AutoModelForCausalLM.from_pretrained(tmp_path / "out")):
+    for fast in (
+        load(tmp_path, None, None),
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
+    ):
         assert summary(fast).swapped["model.layers.1.mlp.experts"] == "mxfp4"
         assert error(logits(fast), logits(model)) < 1e-5
 
@@ -218,7 +226,8 @@ DAMAGE = [
 
 
 @pytest.mark.parametrize(
-    ("damage", "message"), [*DAMAGE, (_tensors(lambda x: x[QUERY][3].fill_(torch.nan)), f"{QUERY}.*NaN")]
+    ("damage", "message"),
+    [*DAMAGE, (_tensors(lambda x: x[QUERY][3].fill_(torch.nan)), f"{QUERY}.*NaN")],
 )
 def test_a_damaged_checkpoint(floats, damage, message):
     damage(floats)
@@ -286,7 +295,9 @@ def test_the_floats_are_never_all_in_memory(tmp_path):
         live.append(weakref.ref(floats.untyped_storage()))
 
     (config := TilemulConfig()).handover.watchers.append(watch)
-    fast = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, quantization_config=config)
+    fast = AutoModelForCausalLM.from_pretrained(
+        tmp_path, dtype=torch.float32, quantization_config=config
+    )
     assert len(live) == 2 * (4 + 2 * 3) + 1  # an expert at a time
     assert not any(x() is not None for x in live)
     assert holds_no_floats(fast)
@@ -309,7 +320,9 @@ class TestAnEmptyModel:
     def test_it_is_never_left_empty(self, saved, weights):
         empty = self.empty(decoder("llama"))
         is_whole = weights == "all but a buffer"
-        with pytest.raises(ValueError, match=f"{'inv_freq' if is_whole else 'weight'}' is on the meta"):
+        with pytest.raises(
+            ValueError, match=f"{'inv_freq' if is_whole else 'weight'}' is on the meta"
+        ):
             accelerate(empty, tm.load(saved) if is_whole else weights)
         assert not summary(empty).swapped
         assert all(x.is_meta for x in empty.parameters())

@@ -9,7 +9,6 @@ import re
 import select
 import subprocess
 import sys
-
 from pathlib import Path
 
 CHILD = """
@@ -52,7 +51,9 @@ def measure(title, folder, options="", after=""):
     with subprocess.Popen([sys.executable, "-c", code, folder], **pipes) as child:
 
         def private():
-            return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())[1])
+            return 1024 * int(
+                re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())[1]
+            )
 
         child.stdout.readline()
         peak = before = private()
