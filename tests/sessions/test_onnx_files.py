@@ -63,6 +63,18 @@ def test_external_data_stays_within_its_folder_and_its_file(split, tmp_path):
             InferenceSession(split(**entries))
 
 
+def test_tensors_may_share_external_data_only_so_often(split, monkeypatch):
+    monkeypatch.setattr(reading, "_SPARE_BYTES", 0)
+    proto = onnx.load(path := split(), load_external_data=False)
+    for i in range(4):
+        InferenceSession(path)
+        proto.graph.initializer.append(proto.graph.initializer[0])
+        proto.graph.initializer[-1].name = f"w{i}"
+        path.write_bytes(proto.SerializeToString())
+    with pytest.raises(ValueError, match=r"m\.onnx.*over 4 times"):
+        InferenceSession(path)
+
+
 def test_a_file_that_is_cut_short_is_named(tmp_path):
     proto = model(LAYER, w=normal(40, 8))
     del proto.opset_import[1:]
@@ -170,6 +182,17 @@ def test_functions_are_counted_before_they_are_expanded(count, calls, message):
     assert opened(calling(3, 3)).run(None, {"x": [1, 2]})[0].tolist() == [-1, -2]
     with pytest.raises(ValueError, match=message):
         opened(calling(count, calls))
+
+
+@pytest.mark.parametrize("is_passed", [False, True])
+def test_functions_are_weighed_before_they_are_expanded(is_passed):
+    proto, large = calling(6, 6), onnx.numpy_helper.from_array(np.zeros(1 << 20, "f"))
+    if is_passed:
+        proto.graph.node[0].attribute.append(helper.make_attribute("value", large))
+    else:
+        proto.functions[-1].node.append(helper.make_node("Constant", [], ["c"], value=large))
+    with pytest.raises(ValueError, match="expand to 2 GB"):
+        opened(proto)
 
 
 def test_a_graph_may_be_long_but_has_a_limit(monkeypatch):

@@ -271,6 +271,50 @@ def test_windows_and_resizing_follow_each_size():
     assert "conv2d" in [x.operation for x in steps(ours, feeds[0])]
 
 
+@pytest.mark.parametrize("places", ["asymmetric", "half_pixel"])
+def test_a_scale_that_float32_rounds_resizes_as_was_meant(places):
+    text = f"""(float[n] x, float[1] scales) => (float[?] y) {{
+        y = Resize<coordinate_transformation_mode="{places}", nearest_mode="floor">(x, "", scales)
+    }}"""
+    x = np.arange(30, dtype="f")
+    agreeing(model(text), [{"x": x, "scales": np.float32([s])} for s in (0.7, 1.1, 1.3, 1 / 3)])
+
+
+@pytest.mark.parametrize("step", ["Softmax", "LogSoftmax<axis=0>", "Hardmax<axis=-2>"])
+@pytest.mark.parametrize("opset", [11, 13])
+def test_a_softmax_that_falls_back_follows_its_opset(step, opset):
+    text = f"""(bool test, float[2, 3, 4] x) => (float[2, 3, 4] y) {{
+        y = If(test) <then_branch = a () => (float[2, 3, 4] t) {{ t = {step}(x) }},
+            else_branch = b () => (float[2, 3, 4] e) {{ e = Neg(x) }}>
+    }}"""
+    agreeing(model(text, opset), [{"test": np.array(True), "x": normal(2, 3, 4)}])
+
+
+def test_a_log_probability_near_zero_keeps_its_digits():
+    x = np.float32([[0, -18, -18], [5, 5, 1], [2, -np.inf, -30]])
+    ours = session("(float[3, 3] x) => (float[3, 3] y) { y = LogSoftmax(x) }")
+    shifted = x.astype(float) - x.max(1, keepdims=True)
+    expected = shifted - np.logaddexp.reduce(shifted, 1, keepdims=True)
+    np.testing.assert_allclose(ours.run(None, {"x": x})[0], expected, rtol=1e-5)
+
+
+def test_squeezing_an_empty_list_of_axes_drops_every_one_of_size_1():
+    proto = model("(float[1, 3] x) => (float[?] y) { y = Squeeze(x, none) }", none=np.int64([]))
+    agreeing(proto, [{"x": normal(1, 3)}])
+
+
+@pytest.mark.parametrize("masked", ["Add(scores, bias)", "Where(seen, scores, lowest)"])
+def test_attention_that_zeroes_nan_gives_zeros_to_a_query_that_sees_no_key(masked):
+    text = f"""(float[1, 2, 5, 8] x) => (float[1, 2, 5, 8] y) {{
+        keys = Transpose<perm=[0, 1, 3, 2]>(x)  scores = MatMul(x, keys)  masked = {masked}
+        p = Softmax(masked)  is_nan = IsNaN(p)  kept = Where(is_nan, zero, p)  y = MatMul(kept, x)
+    }}"""
+    seen, zero, lowest = np.tri(5, k=-1, dtype=bool), np.float32(0), np.float32(-np.inf)
+    proto = model(text, seen=seen, bias=np.where(seen, zero, lowest), zero=zero, lowest=lowest)
+    ours = agreeing(proto, [feed := {"x": normal(1, 2, 5, 8)}])
+    assert "attention" in [x.operation for x in steps(ours, feed)]
+
+
 def test_it_needs_neither_pytorch_nor_onnx_runtime(tmp_path):
     proto = model("(float[n, 2] x) => (float[n, 2] y) { y = MatMul(x, w) }", w=np.eye(2, dtype="f"))
     (tmp_path / "m.onnx").write_bytes(proto.SerializeToString())

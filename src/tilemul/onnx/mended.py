@@ -1,12 +1,13 @@
 """Operators that stand in for the reference's own, where those are wrong or very slow."""
 
+import math
 from itertools import count
 from typing import Any
 
 import numpy as np
 from onnx import helper
 from onnx.reference.op_run import OpRun
-from onnx.reference.ops import op_loop, op_scatternd
+from onnx.reference.ops import op_hardmax, op_log_softmax, op_loop, op_softmax, op_scatternd
 
 
 class Loop(op_loop.Loop):
@@ -66,4 +67,26 @@ class ScatterND(op_scatternd.ScatterND):
         return (result,)
 
 
-MENDED = [Loop, Optional, ScatterND]
+class _OverLaterAxes(OpRun):
+    """Before opset 13 it took `axis` and all later axes together. The reference's never does."""
+
+    op_domain = ""
+
+    def run(self, x: Any) -> Any:
+        if self.run_params["opsets"][""] >= 13:
+            return super().run(x)
+        first, self.axis = next((each.i for each in self.onnx_node.attribute), 1), -1
+        (y,) = super().run(x.reshape(*x.shape[:first], math.prod(x.shape[first:])))
+        return (y.reshape(x.shape),)
+
+
+class Hardmax(_OverLaterAxes, op_hardmax.Hardmax): ...
+
+
+class LogSoftmax(_OverLaterAxes, op_log_softmax.LogSoftmax): ...
+
+
+class Softmax(_OverLaterAxes, op_softmax.Softmax): ...
+
+
+MENDED = [Hardmax, LogSoftmax, Loop, Optional, ScatterND, Softmax]

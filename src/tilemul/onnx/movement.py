@@ -76,9 +76,9 @@ def flattened(_: Operator, x: Node, axis: int = 1) -> Node:
 
 @_moving("Squeeze")
 def _squeeze(_: Operator, x: Node, axes: Any = None) -> Node:
-    chosen = axes_in(len(x.shape), axes) if axes else range(len(x.shape))
-    dropped = [i for i in chosen if same(x.shape[i], 1)]
-    check(not axes or dropped == chosen, "an axis to drop does not have size 1")
+    chosen = axes_in(len(x.shape), axes or ())
+    dropped = [i for i in chosen or range(len(x.shape)) if same(x.shape[i], 1)]
+    check(not chosen or dropped == chosen, "an axis to drop does not have size 1")
     return reshape(x, [size for i, size in enumerate(x.shape) if i not in dropped])
 
 

@@ -16,6 +16,8 @@ from .model import Model, NodeArg, Operator, graphs_in
 MOST_NODES = 200_000  # with those of its inner graphs, and a function's for each call of it
 MOST_NESTING = 24  # of graphs and functions
 _MOST_BYTES = 1 << 31  # protobuf's own limit
+_MOST_READINGS = 4  # of external data, beyond the spare bytes
+_SPARE_BYTES = 1 << 26
 _NUMBERS = {
     "value_int": np.int64,
     "value_ints": np.int64,
@@ -57,7 +59,8 @@ def _model(name: str, proto: Any, path: Path | None) -> Model:
     if proto.graph.sparse_initializer:
         raise NotImplementedError("it has sparse initializers")
     _check_extent(proto)
-    constants = {x.name: _array(x, path) for x in proto.graph.initializer}
+    external = _ExternalData(path)
+    constants = {x.name: _array(x, external) for x in proto.graph.initializer}
     # Any part of a message keeps all of its memory, so the rest is copied out.
     proto.graph.ClearField("initializer")
     proto = onnx.ModelProto.FromString(proto.SerializeToString())
@@ -68,12 +71,12 @@ def _model(name: str, proto: Any, path: Path | None) -> Model:
     inputs = [_argument(x) for x in proto.graph.input if x.name not in constants]
     outputs, operators = [_argument(x) for x in proto.graph.output], []
     for node in proto.graph.node:
-        operators.append(op := _operator(node, opsets, path))
+        operators.append(op := _operator(node, opsets, external))
         if op.kind == "Constant" and len(op.attributes) == 1 and op.outputs[0] not in constants:
             ((key, value),) = op.attributes.items()
             if key == "value" or key in _NUMBERS:
                 is_tensor = key == "value"
-                array = _array(value, path) if is_tensor else np.array(value, _NUMBERS[key])
+                array = _array(value, external) if is_tensor else np.array(value, _NUMBERS[key])
                 constants[operators.pop().outputs[0]] = array
     given = [*constants, *(x.name for x in inputs)]
     model = Model(
@@ -95,11 +98,11 @@ def _inlined(proto: Any) -> Any:
 def _check_extent(proto: Any) -> None:
     """Without expanding any function, since a few may call each other a billion times."""
     functions = {(x.domain, x.name, x.overload): x for x in proto.functions}
-    known: dict[Any, tuple[int, int]] = {}
+    known: dict[Any, tuple[int, int, int]] = {}
 
-    def extent(graph: Any, depth: int) -> tuple[int, int]:
-        """Its nodes, and how many levels it has."""
-        count, levels = len(graph.node), 0
+    def extent(graph: Any, depth: int) -> tuple[int, int, int]:
+        """Its nodes, how many levels it has, and the bytes that its calls may grow to."""
+        count, levels, size = len(graph.node), 0, 0
         for node in graph.node if depth <= MOST_NESTING and count <= MOST_NODES else ():
             parts = [extent(x, depth + 1) for x in graphs_in(node)]
             if functions and (key := (node.domain, node.op_type, node.overload)) in functions:
@@ -107,42 +110,67 @@ def _check_extent(proto: Any) -> None:
                     x.HasField("g") or x.graphs for x in functions[key].attribute_proto
                 ):
                     raise NotImplementedError(f"the function {key[1]!r} takes a graph")
-                parts.append(
-                    known.get(key) or known.setdefault(key, extent(functions[key], depth + 1))
-                )
-            for nodes, deeper in parts:
-                count, levels = count + nodes, max(levels, deeper)
+                if key not in known:
+                    nodes, deeper, more = extent(functions[key], depth + 1)
+                    more += functions[key].ByteSize() + nodes * _bytes(functions[key].attribute_proto)
+                    known[key] = nodes, deeper, more
+                parts.append(known[key])
+                size += known[key][0] * _bytes(node.attribute)  # each of its nodes may take them
+            for nodes, deeper, more in parts:
+                count, levels, size = count + nodes, max(levels, deeper), size + more
         if depth + levels > MOST_NESTING:
             raise ValueError(f"its graphs and functions nest over {MOST_NESTING} deep")
         if count > MOST_NODES:
             raise ValueError(f"it has over {MOST_NODES:,} nodes, which is the limit")
-        return count, levels + 1
+        return count, levels + 1, size
 
-    extent(proto.graph, 0)
-
-
-def _fetch(tensor: Any, path: Path | None) -> str | None:
-    """The folder of a tensor's external data, which is the model's or lies within it. A model that
-    is a link, as in Hugging Face's cache, may have its data beside either end."""
-    if not external_data_helper.uses_external_data(tensor):
-        return None
-    if not path:
-        raise ValueError("it has external data, so the model must be opened by its path")
-    entries = [x for x in tensor.external_data if x.key == "location"]
-    location = Path(entries[0].value if len(entries) == 1 else "")
-    target = Path(os.path.realpath(path.parent / location))
-    is_inside = any(map(target.is_relative_to, (path.parent.resolve(), path.resolve().parent)))
-    if location.is_absolute() or ".." in location.parts or not (is_inside and target.is_file()):
-        raise ValueError(f"its data, {str(location)!r}, is no file within the model's folder")
-    entries[0].value = target.name
-    return str(target.parent)
+    if extent(proto.graph, 0)[2] >= _MOST_BYTES:
+        raise ValueError("its functions may expand to 2 GB or more, which is the limit")
 
 
-def _array(tensor: Any, path: Path | None) -> Any:
+def _bytes(messages: Any) -> int:
+    return sum(x.ByteSize() for x in messages)
+
+
+class _ExternalData:
+    """The files in a model's folder. Many tensors may name one range, and each takes memory."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path, self._files, self._allowance = path, set[Path](), _SPARE_BYTES
+
+    def folder_of(self, tensor: Any) -> str | None:
+        """The model's, or one within it. A model that is a link, as in Hugging Face's cache, may
+        have its data beside either end."""
+        if not external_data_helper.uses_external_data(tensor):
+            return None
+        if not (path := self._path):
+            raise ValueError("it has external data, so the model must be opened by its path")
+        entries = [x for x in tensor.external_data if x.key == "location"]
+        location = Path(entries[0].value if len(entries) == 1 else "")
+        target = Path(os.path.realpath(path.parent / location))
+        is_inside = any(map(target.is_relative_to, (path.parent.resolve(), path.resolve().parent)))
+        if location.is_absolute() or ".." in location.parts or not (is_inside and target.is_file()):
+            raise ValueError(f"its data, {str(location)!r}, is no file within the model's folder")
+        self._count(target, external_data_helper.ExternalDataInfo(tensor))
+        entries[0].value = target.name
+        return str(target.parent)
+
+    def _count(self, file: Path, place: Any) -> None:
+        size = file.stat().st_size
+        if file not in self._files:
+            self._files.add(file)
+            self._allowance += _MOST_READINGS * size
+        rest = max(size - (place.offset or 0), 0)
+        self._allowance -= rest if place.length is None else min(place.length, rest)
+        if self._allowance < 0:
+            raise ValueError(f"the tensors repeat their external data over {_MOST_READINGS} times")
+
+
+def _array(tensor: Any, external: _ExternalData) -> Any:
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
-        array = numpy_helper.to_array(tensor, _fetch(tensor, path))
+        array = numpy_helper.to_array(tensor, external.folder_of(tensor))
     except (ValueError, TypeError, KeyError, OverflowError, onnx.checker.ValidationError) as error:
         raise ValueError(f"the tensor {tensor.name!r} cannot be read: {error}") from None
     array.flags.writeable = False
@@ -156,14 +184,14 @@ def _tensors_in(node: Any) -> Iterator[Any]:
         yield from graph.initializer
 
 
-def _operator(node: Any, opsets: dict[str, int], path: Path | None) -> Operator:
+def _operator(node: Any, opsets: dict[str, int], external: _ExternalData) -> Operator:
     """Its own graphs are checked too, and hold their data from then on."""
     for tensor in _tensors_in(node):
         if external_data_helper.uses_external_data(tensor):
-            tensor.CopyFrom(numpy_helper.from_array(_array(tensor, path), tensor.name))
+            tensor.CopyFrom(numpy_helper.from_array(_array(tensor, external), tensor.name))
     op, captured = Operator.of(node, opsets), dict[str, None]()
     for graph in graphs_in(node):
-        inner = [_operator(x, opsets, path) for x in graph.node]
+        inner = [_operator(x, opsets, external) for x in graph.node]
         own = {x.name for x in (*graph.input, *graph.initializer)}
         own.update(name for x in inner for name in x.outputs)
         reads = *(name for x in inner for name in x.reads), *(x.name for x in graph.output)

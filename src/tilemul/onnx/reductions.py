@@ -98,8 +98,11 @@ def _softmax(op: Operator, x: Node, axis: int | None = None) -> Node:
     if op.kind == "Softmax":
         y = reduce("softmax", y, [axis])
     else:
+        # The largest weight, 1, stays out of the sum, where it would swamp tiny others.
         y = y - reduce("max", y, [axis])
-        y = y - elementwise("log", reduce("sum", elementwise("exp", y), [axis]))
+        is_top = elementwise("equal", y, 0)
+        rest = reduce("sum", elementwise("where", is_top, 0, elementwise("exp", y)), [axis])
+        y = y - elementwise("log1p", reduce("sum", cast(is_top, y.dtype), [axis]) - 1 + rest)
     return reshape(y, x.shape)
 
 

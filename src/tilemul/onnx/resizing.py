@@ -5,7 +5,10 @@ import operator
 from functools import reduce
 from typing import Any
 
-from ..core.dtypes import FLOAT64, INT64
+import numpy as np
+
+from ..core.dtypes import FLOAT32, FLOAT64, INT64
+from ..core.dtypes import DType
 from ..graph import compose, nodes
 from ..graph.nodes import Node, Size, cast, elementwise
 from .model import Operator
@@ -43,18 +46,22 @@ def _resize(
         covers(size > 0 and 0 < given < 1 << 40)
         if lengths and same(given, size):
             continue
+        # A scale such as 0.7 is a little off in float32. Rounding to float32, as ONNX Runtime does,
+        # makes 10 times it 7 again, and keeps the nearest neighbour the one that was meant.
+        is_fraction = not lengths and given % 1 != 0
         if lengths:
             length, exact = given, nodes.number(given, FLOAT64)
         else:
-            length = size * int(given) if given % 1 == 0 else math.floor(int(size) * given)
+            length = math.floor(np.float32(int(size) * given)) if is_fraction else size * int(given)
             exact = nodes.number(size, FLOAT64) * given
         if lengths or given != 1:
-            places = _places(coordinate_transformation_mode, size, length, exact)
+            dtype = FLOAT32 if is_fraction and mode == "nearest" else FLOAT64
+            places = _places(coordinate_transformation_mode, size, length, exact, dtype)
             x = _sampled(x, axis, _taps(places, mode, nearest_mode, cubic_coeff_a))
     return x
 
 
-def _places(mode: str, size: Size, length: Size, exact: Node) -> Any:
+def _places(mode: str, size: Size, length: Size, exact: Node, dtype: DType) -> Any:
     """Where each element of the result lies in the input. `exact` is its length before rounding."""
     counts = cast(nodes.arange(length), FLOAT64)
     if mode in ("align_corners", "pytorch_half_pixel"):
@@ -62,9 +69,9 @@ def _places(mode: str, size: Size, length: Size, exact: Node) -> Any:
     if mode == "align_corners":
         return counts * (size - 1) / (length - 1)
     if mode == "asymmetric":
-        return counts * size / exact
+        return cast(counts * size / exact, dtype)
     covers(mode in ("half_pixel", "pytorch_half_pixel"))
-    return (counts + 0.5) * size / exact - 0.5
+    return cast((counts + 0.5) * size / exact, dtype) - 0.5
 
 
 def _taps(places: Node, mode: str, rounding: str, a: float) -> list[tuple[Node, Any]]:
