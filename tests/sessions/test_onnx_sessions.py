@@ -280,14 +280,52 @@ def test_a_scale_that_float32_rounds_resizes_as_was_meant(places):
     agreeing(model(text), [{"x": x, "scales": np.float32([s])} for s in (0.7, 1.1, 1.3, 1 / 3)])
 
 
-@pytest.mark.parametrize("step", ["Softmax", "LogSoftmax<axis=0>", "Hardmax<axis=-2>"])
-@pytest.mark.parametrize("opset", [11, 13])
-def test_a_softmax_that_falls_back_follows_its_opset(step, opset):
-    text = f"""(bool test, float[2, 3, 4] x) => (float[2, 3, 4] y) {{
-        y = If(test) <then_branch = a () => (float[2, 3, 4] t) {{ t = {step}(x) }},
-            else_branch = b () => (float[2, 3, 4] e) {{ e = Neg(x) }}>
+@pytest.mark.parametrize(
+    "step",
+    [
+        *("Softmax(x)", "LogSoftmax<axis=0>(x)", "Hardmax<axis=-2>(x)"),
+        "BatchNormalization(x, each, each, each, each)",
+        "ConvTranspose<group=2>(x, filters, each)",
+        'MaxPool<kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_LOWER">(x)',
+        "AveragePool<kernel_shape=[3, 2], strides=[3, 1], pads=[0, 0, 0, 1], ceil_mode=1>(x)",
+        "RoiAlign<output_height=2, output_width=2>(x, boxes, images)",
+    ],
+)
+@pytest.mark.parametrize("opset", [11, 16])
+def test_what_the_reference_gets_wrong_is_mended_within_a_branch_too(step, opset):
+    text = f"""(bool test, float[2, 4, 4, 6] x) => (float[?, ?, ?, ?] y) {{
+        y = If(test) <then_branch = a () => (float[?, ?, ?, ?] t) {{ t = {step} }},
+            else_branch = b () => (float[?, ?, ?, ?] e) {{ e = Neg(x) }}>
     }}"""
-    agreeing(model(text, opset), [{"test": np.array(True), "x": normal(2, 3, 4)}])
+    constants = {"each": abs(normal(4)), "filters": normal(4, 2, 2, 2), "images": [1]}
+    proto = model(text, opset, boxes=np.float32([[0.5, 1, 4, 3]]), **constants)
+    agreeing(proto, [{"test": np.array(True), "x": normal(2, 4, 4, 6)}])
+
+
+@pytest.mark.parametrize(("kind", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_a_recurrent_layer_stops_at_each_sequences_end(kind, gates):
+    def layer(setting):
+        text = f"""(float[5, 4, 3] x, int32[4] lengths) => (float[5,2,4,6] y, float[2,4,6] h) {{
+            y, h = {kind}<hidden_size=6, {setting}>(x, w, r, "", lengths, start)
+        }}"""
+        weights = {"w": normal(2, 6 * gates, 3), "r": normal(2, 6 * gates, 6) / 3}
+        return model(text, start=normal(2, 4, 6), **weights)
+
+    feeds = [{"x": normal(5, 4, 3), "lengths": np.int32(n)} for n in ([5] * 4, [2, 5, 0, 2])]
+    ours = agreeing(layer('direction="bidirectional"'), feeds)
+    with pytest.raises(ValueError, match="sequence_lens"):
+        ours.run(None, feeds[0] | {"lengths": [1, 2, 3, 6]})
+    for setting in ("clip=0.5", 'activations=["Relu"]'):
+        with pytest.raises(NotImplementedError, match=kind):
+            InferenceSession(layer(setting).SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("step", "opset", "scale"), [("Resize", 10, 0.6), ('Upsample<mode="linear">', 9, 1.5)]
+)
+def test_old_opsets_resize_too(step, opset, scale):
+    text = f"(float[2, 10] x) => (float[2, ?] y) {{ y = {step}(x, scales) }}"
+    agreeing(model(text, opset, scales=np.float32([1, scale])), [{"x": normal(2, 10)}])
 
 
 def test_a_log_probability_near_zero_keeps_its_digits():

@@ -1,16 +1,20 @@
 """Operators that have no rule, through the onnx package's own reference."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from onnx import helper
 
 from ..system import NO_FORK
-from .model import Operator
+from .model import Model, Operator, graphs_in
 
 
 class Fallback:
-    def __init__(self, op: Operator, opsets: dict[str, int]) -> None:
+    def __init__(
+        self, op: Operator, opsets: dict[str, int], runner_of: Callable[[Model], Any] | None = None
+    ) -> None:
+        """`runner_of` runs some of the operators in its own graphs."""
         self.op, self.reads = op, list(dict.fromkeys(op.reads))
         self.outputs = list(filter(None, op.outputs))
         if op.kind == "DequantizeLinear" and op.version < 19:  # the reference begins there
@@ -21,10 +25,11 @@ class Fallback:
         with NO_FORK:
             from onnx.reference import ReferenceEvaluator  # slow to import
 
-            from .mended import MENDED
+            from .mended import MENDED, by_rule
 
+            inner = by_rule(runner_of) if runner_of and any(graphs_in(op.proto)) else []
             try:
-                self._evaluator = ReferenceEvaluator(alone, new_ops=MENDED)
+                self._evaluator = ReferenceEvaluator(alone, new_ops=MENDED + inner)
             except Exception as error:
                 raise NotImplementedError(f"ONNX's reference has no way to run {op}") from error
 

@@ -1,13 +1,34 @@
 """Operators that stand in for the reference's own, where those are wrong or very slow."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
 import numpy as np
 from onnx import helper
 from onnx.reference.op_run import OpRun
-from onnx.reference.ops import op_hardmax, op_log_softmax, op_loop, op_softmax, op_scatternd
+from onnx.reference.ops import (
+    op_batch_normalization,
+    op_conv_transpose,
+    op_gru,
+    op_hardmax,
+    op_log_softmax,
+    op_loop,
+    op_lstm,
+    op_rnn,
+    op_roi_align,
+    op_scatternd,
+    op_softmax,
+)
+
+from .model import Model, NodeArg, Operator
+from .rules import check, covers
+
+
+def _opset(op: OpRun) -> int:
+    return int(op.run_params["opsets"][""])
 
 
 class Loop(op_loop.Loop):
@@ -73,7 +94,7 @@ class _OverLaterAxes(OpRun):
     op_domain = ""
 
     def run(self, x: Any) -> Any:
-        if self.run_params["opsets"][""] >= 13:
+        if _opset(self) >= 13:
             return super().run(x)
         first, self.axis = next((each.i for each in self.onnx_node.attribute), 1), -1
         (y,) = super().run(x.reshape(*x.shape[:first], math.prod(x.shape[first:])))
@@ -89,4 +110,113 @@ class LogSoftmax(_OverLaterAxes, op_log_softmax.LogSoftmax): ...
 class Softmax(_OverLaterAxes, op_softmax.Softmax): ...
 
 
-MENDED = [Hardmax, LogSoftmax, Loop, Optional, ScatterND, Softmax]
+class _Recurrent(OpRun):
+    """The reference's ignores the sequences' lengths, and the attributes that are refused here."""
+
+    op_domain = ""
+    usual: tuple[str, ...]  # activations
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        covers(self.clip is None and not getattr(self, "input_forget", 0))
+        covers(tuple(self.activations or ()) in ((), self.usual, 2 * self.usual))
+
+    def _run(self, *inputs: Any, **options: Any) -> Any:
+        (x, w, r, bias, lengths), rest = (*inputs, None, None)[:5], inputs[5:]
+        if lengths is None or np.all(lengths == x.shape[self.layout]):
+            return super()._run(*inputs, **options)
+        check(not self.layout, "sequences of different lengths need layout 0")
+        steps, batch, _ = x.shape
+        fits = lengths.shape == (batch,) and 0 <= lengths.min() <= lengths.max() <= steps
+        check(fits, "sequence_lens does not fit the input")
+        y, *states = (
+            np.zeros((*lead, len(w), batch, r.shape[-1]), x.dtype) for lead in ([steps], [], [])
+        )
+        for length in np.unique(lengths[lengths > 0]):
+            rows = lengths == length
+            starts = (s if s is None else s[:, rows] for s in rest[:2])
+            part, *ends = super()._run(
+                x[:length, rows], w, r, bias, None, *starts, *rest[2:], **options
+            )
+            y[:length, :, rows] = part
+            for state, end in zip(states, ends, strict=False):
+                state[:, rows] = end
+        return (y, *states)[: self.n_outputs]
+
+
+class GRU(_Recurrent, op_gru.GRU):
+    usual = "Sigmoid", "Tanh"
+
+
+class LSTM(_Recurrent, op_lstm.LSTM):
+    usual = "Sigmoid", "Tanh", "Tanh"
+
+
+class RNN(_Recurrent, op_rnn.RNN_14):
+    usual = ("Tanh",)
+
+
+class BatchNormalization(op_batch_normalization.BatchNormalization_14):
+    """Before opset 14, the reference's always mixes in the batch's own statistics."""
+
+    op_domain = ""
+
+    def _run(self, *inputs: Any, spatial: int = 1, is_test: int = 1, **options: Any) -> Any:
+        is_plain = _opset(self) >= 14 or (spatial and is_test and not any(self.output[1:]))
+        check(is_plain, "before opset 14 it runs only for inference, by channel")
+        return super()._run(*inputs, **options)
+
+
+class ConvTranspose(op_conv_transpose.ConvTranspose):
+    """The reference's gives a group the wrong filters and bias."""
+
+    op_domain = ""
+
+    def _run(self, x: Any, w: Any, bias: Any = None, group: int = 1, **options: Any) -> Any:
+        parts = [np.split(x, group, 1), np.split(w, group)]
+        parts += [] if bias is None else [np.split(bias, group)]
+        run = partial(super()._run, group=1, **options)
+        return (np.concatenate([y for (y,) in map(run, *parts)], 1),)
+
+
+class RoiAlign(op_roi_align.RoiAlign):
+    """The reference's shifts by half a pixel, as it should only from opset 16."""
+
+    op_domain = ""
+
+    def _run(self, *inputs: Any, **options: Any) -> Any:
+        if _opset(self) < 16:
+            options["coordinate_transformation_mode"] = "output_half_pixel"
+        return super()._run(*inputs, **options)
+
+
+MENDED = [
+    *(BatchNormalization, ConvTranspose, GRU, Hardmax, LogSoftmax, Loop, LSTM),
+    *(Optional, RNN, RoiAlign, ScatterND, Softmax),
+]
+
+
+class _ByRule(OpRun):
+    """As a model of its own."""
+
+    op_domain = ""
+    runner_of: Callable[[Model], Any]
+
+    def __init__(self, node: Any, settings: dict[str, Any]) -> None:
+        super().__init__(node, settings)
+        op = Operator.of(node, opsets := settings["opsets"])
+        inputs, outputs = (
+            [NodeArg(name, "", None, None) for name in dict.fromkeys(names) if name]
+            for names in (op.inputs, op.outputs)
+        )
+        self._places = [op.inputs.index(x.name) for x in inputs]
+        self._runner = self.runner_of(Model(op.name, inputs, outputs, [op], {}, opsets, None))
+
+    def _run(self, *inputs: Any, **_: Any) -> Any:
+        return tuple(self._runner.run([np.asarray(inputs[i], order="C") for i in self._places], 1))
+
+
+def by_rule(runner_of: Callable[[Model], Any]) -> list[type]:
+    """For branches and loops. The reference gets these wrong for some attributes."""
+    kinds = "AveragePool", "MaxPool", "Resize"
+    return [type(kind, (_ByRule,), {"runner_of": staticmethod(runner_of)}) for kind in kinds]

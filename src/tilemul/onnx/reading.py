@@ -111,8 +111,8 @@ def _check_extent(proto: Any) -> None:
                 ):
                     raise NotImplementedError(f"the function {key[1]!r} takes a graph")
                 if key not in known:
-                    nodes, deeper, more = extent(functions[key], depth + 1)
-                    more += functions[key].ByteSize() + nodes * _bytes(functions[key].attribute_proto)
+                    nodes, deeper, more = extent(called := functions[key], depth + 1)
+                    more += called.ByteSize() + nodes * _bytes(called.attribute_proto)
                     known[key] = nodes, deeper, more
                 parts.append(known[key])
                 size += known[key][0] * _bytes(node.attribute)  # each of its nodes may take them

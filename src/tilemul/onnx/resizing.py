@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import FLOAT32, FLOAT64, INT64
-from ..core.dtypes import DType
+from ..core.dtypes import FLOAT32, FLOAT64, INT64, DType
 from ..graph import compose, nodes
 from ..graph.nodes import Node, Size, cast, elementwise
 from .model import Operator
@@ -17,7 +16,7 @@ from .rules import axes_in, check, covers, rule, values
 from .sizes import same
 
 
-@rule("Resize")
+@rule("Resize Upsample")
 def _resize(
     op: Operator,
     x: Node,
@@ -35,7 +34,9 @@ def _resize(
     exclude_outside: int = 0,
     extrapolation_value: float = 0,
 ) -> Node:
-    covers(op.version >= 11 and keep_aspect_ratio_policy == "stretch")
+    if is_old := op.version < 11:  # its second input has the scales
+        scales, coordinate_transformation_mode = scales or roi, "asymmetric"
+    covers(keep_aspect_ratio_policy == "stretch")
     covers(not (antialias or exclude_outside))
     covers(mode == "nearest" or (mode in ("linear", "cubic") and x.dtype.is_float))
     chosen = axes_in(len(x.shape), axes or range(len(x.shape)))
@@ -57,7 +58,8 @@ def _resize(
         if lengths or given != 1:
             dtype = FLOAT32 if is_fraction and mode == "nearest" else FLOAT64
             places = _places(coordinate_transformation_mode, size, length, exact, dtype)
-            x = _sampled(x, axis, _taps(places, mode, nearest_mode, cubic_coeff_a))
+            rounding = ("ceil" if given < 1 else "floor") if is_old else nearest_mode
+            x = _sampled(x, axis, _taps(places, mode, rounding, cubic_coeff_a))
     return x
 
 

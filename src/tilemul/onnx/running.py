@@ -47,7 +47,7 @@ class Runner:
 
     def fallback(self, op: Operator) -> Fallback:
         if op not in self.fallbacks:
-            self.fallbacks[op] = Fallback(op, self.model.opsets)
+            self.fallbacks[op] = Fallback(op, self.model.opsets, Runner)
         return self.fallbacks[op]
 
     def run(self, arrivals: list[Any], threads: int) -> list[Any]:
