@@ -247,6 +247,8 @@ def test_a_write_shows_in_an_input_that_shares_its_memory():
     assert fast(torch.zeros(3), torch.zeros(3)).tolist() == [0, 0, 0]
     x = torch.zeros(3)
     assert fast(x, x.view(3)).tolist() == [1, 1, 1]
+    array = torch.zeros(4).numpy()
+    assert fast(*map(torch.from_numpy, (array[:3], array[1:]))).tolist() == [1, 1, 0]
 
 
 @pytest.mark.parametrize("index", [-1, 4])

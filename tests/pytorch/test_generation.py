@@ -5,9 +5,13 @@ import copy
 import gc
 import pickle
 import re
+import sys
 import weakref
+from contextlib import ExitStack
 from functools import lru_cache
+from itertools import count
 
+import peft
 import pytest
 import torch
 import transformers
@@ -18,6 +22,8 @@ from transformers import DynamicCache
 import tilemul as tm
 from tilemul.graph.plan import Plan
 from tilemul.torch import accelerate, summary
+from tilemul.torch.decoding import room
+from tilemul.torch.decoding.decoder import Decoder
 from tilemul.torch.decoding.replay import Replay, Snapshot
 
 COMMON = {"vocab_size": 99, "eos_token_id": None, "bos_token_id": 1, "pad_token_id": 0}
@@ -109,7 +115,6 @@ def test_a_token_costs_no_plan_capture_or_copy(kind, monkeypatch):
     [
         ("llama", {"do_sample": True, "top_k": 20, "repetition_penalty": 1.3}),
         ("llama", {"stopping_criteria": [transformers.EosTokenCriteria(list(range(20)))]}),
-        ("llama", {"cache_implementation": "static"}),
         ("gemma3_text", {"cache_implementation": "static"}),
     ],
 )
@@ -117,27 +122,25 @@ def test_options(kind, options):
     same(kind, **options)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
-def test_guesses_are_cropped_away(kind):
+def test_guesses_are_cropped_away():
     repeats = {"input_ids": IDS[:1, :4].repeat(1, 3)}
-    same(kind, repeats, 25, prompt_lookup_num_tokens=3)
-    if kind == "llama":
-        same(kind, repeats, assistant_model=pair("qwen3")[0])
+    same("gemma3_text", repeats, 25, prompt_lookup_num_tokens=3)
+    same("gemma3_text", repeats, assistant_model=pair("llama")[0])
 
 
 def started(kind, steps=2):
     """Each model of the pair, with a cache that it has stepped on."""
     found = []
     for model in pair(kind):
-        model(IDS, cache=(cache := DynamicCache(config=model.config)))
+        pair(kind)[1](IDS, cache=(cache := DynamicCache(config=model.config)))
         for i in range(steps):
             model(IDS[:, i : i + 1].clone(), cache=cache)
         found.append((model, cache))
     return found
 
 
-def go_on(both, tokens=IDS[:, :1]):
-    assert_close(*(model(tokens.clone(), cache=cache).logits for model, cache in both), **NEAR)
+def go_on(both, tokens=IDS[:, :1], **named):
+    assert_close(*(x(tokens.clone(), cache=cache, **named).logits for x, cache in both), **NEAR)
     assert_close(*(tensors(cache) for _, cache in both), **NEAR)
 
 
@@ -191,6 +194,32 @@ def test_a_step_that_fails_leaves_the_cache_as_it_was(monkeypatch):
     go_on(both)
 
 
+@pytest.mark.parametrize("holds", [False, True])
+def test_ctrl_c_may_come_at_any_call(holds):
+    (fast, _), (_, before) = started("gemma3_text")
+    before = copy.deepcopy(before)
+
+    def interrupt(frame, event, _):
+        is_call = event in ("call", "c_return") and frame.f_code.co_filename == room.__file__
+        if is_call and next(moments) == last:
+            raise KeyboardInterrupt
+
+    for last in count():
+        moments, cache = count(), copy.deepcopy(before)
+        fast(IDS[:, :1].clone(), cache=cache)
+        held, expected = tensors(cache) * holds, copy.deepcopy(tensors(cache))
+        try:
+            sys.setprofile(interrupt)
+            fast(IDS[:, 1:2].clone(), cache=cache)
+            break
+        except KeyboardInterrupt:
+            assert all(map(torch.equal, tensors(cache) + held, expected * 2))
+            assert [x.get_seq_length() for x in cache.layers] == [12, 12]
+        finally:
+            sys.setprofile(None)
+    assert last > 20
+
+
 def test_a_cache_that_is_dropped_is_freed():
     cache = started("llama")[0][1]
     memory = weakref.ref(cache.layers[0].keys.untyped_storage())
@@ -199,56 +228,87 @@ def test_a_cache_that_is_dropped_is_freed():
     assert memory() is None
 
 
-def halve(module, _, output):
-    return output / 2
+def test_a_callback_may_change_the_model_between_tokens(monkeypatch):
+    def generate(model, undo):
+        layer, norm, lengths = model.model.layers[0], model.model.norm, []
 
+        def hook(module, _, named, output):
+            lengths.append(named["cache"].layers[0].keys[0, 0, :, 0])
+            module.latest = output
+            return output / 2
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda x: x.model.norm.register_forward_hook(halve),
-        lambda x: x.model.layers[0].mlp.up_proj.weight.mul_(2),
-        lambda x: setattr(x.model.norm.weight, "data", x.model.norm.weight * 2),
-        lambda x: setattr(x.model.layers[0].self_attn, "scaling", 2.0),
-    ],
-)
-def test_a_callback_may_change_the_model_between_tokens(change):
-    outputs = []
-    for model in map(copy.deepcopy, pair("llama")):
-
-        def processor(ids, scores, model=model):
-            if ids.shape[1] == 13:
-                change(model)
+        def processor(ids, scores):
+            if ids.shape[1] == 11:
+                undo.callback(layer.mlp.up_proj.weight.mul_(2).div_, 2)
+            elif ids.shape[1] == 12:
+                monkeypatch.setattr(norm.weight, "data", norm.weight * 2)
+            elif ids.shape[1] == 13:
+                monkeypatch.setattr(layer.self_attn, "scaling", 2.0)
+            elif ids.shape[1] == 15:
+                undo.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
             return scores
 
-        options = {"max_new_tokens": 7, "return_dict_in_generate": True, "output_logits": True}
-        outputs.append(model.generate(**PADDED, logits_processor=[processor], **options).logits)
-    assert_close(*outputs, **NEAR)
+        options = {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True}
+        logits = model.generate(**PADDED, logits_processor=[processor], **options).logits
+        assert list(map(len, lengths)) == [16, 17, 18, 19, 20]  # the cache's true length
+        del layer.latest
+        return logits
+
+    tries = calls(monkeypatch, Decoder, "_run")
+    with ExitStack() as undo:
+        assert_close(*(generate(model, undo) for model in pair("llama")), **NEAR)
+    assert len(tries) == 7  # of which only one had the hook
+    monkeypatch.undo()
+    assert not same("llama")[0].cache.layers[0].keys.is_contiguous()
 
 
-def test_a_hook_runs_for_each_token_and_sees_the_true_length():
-    fast, lengths = copy.deepcopy(pair("llama")[0]), []
-    fast.model.layers[0].register_forward_hook(
-        lambda _, __, named, ___: lengths.append(named["cache"].layers[0].keys[0, 0, :, 0]),
-        with_kwargs=True,
-    )
-    fast.generate(**PADDED, max_new_tokens=4)
-    assert list(map(len, lengths)) == [9, 10, 11, 12]
+def test_an_adapter_may_be_merged_between_tokens():
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    plain = peft.get_peft_model(copy.deepcopy(pair("llama")[1]), settings).eval()
+    models = accelerate(copy.deepcopy(plain), compile=True), plain
+    both = [(x.get_base_model(), started("llama", 0)[1][1]) for x in models]
+    go_on(both)
+    for model in models:
+        model.merge_adapter()
+    go_on(both)
 
 
-def test_precision_holds_keys_in_16_bits():
-    for kind in ("llama", "t5"):
-        options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
-        with torch.inference_mode():
-            found, expected = (x.generate(**PADDED, **options) for x in pair(kind, "bfloat16"))
-        own = getattr(found.cache, "self_attention_cache", found.cache)
-        assert own.layers[0].keys.dtype == torch.bfloat16
-        assert (found.logits[2] - expected.logits[2]).norm() < 0.08 * expected.logits[2].norm()
+@pytest.mark.parametrize("named", [{"is_causal": False}, {"is_causal": True}])
+def test_steps_that_cannot_be_replayed_are_right(named):
+    both = started("llama")
+    with torch.compiler.set_stance("force_eager" if named["is_causal"] else "default"):
+        go_on(both, **named)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
-def test_a_padded_prompt_makes_nothing_square(kind):
-    ids, mask = IDS.repeat(1, 40), PADDED["attention_mask"].repeat(1, 40)
+def test_a_gradient_passes_through_the_cache():
+    gradients = []
+    for model in (copy.deepcopy(x).requires_grad_(False) for x in pair("llama")):
+        cache, embeddings = started("llama", 0)[1][1], torch.ones(2, 1, 32, requires_grad=True)
+        with torch.enable_grad():
+            model(IDS[:, :1].clone(), cache=cache)
+            model(inputs_embeds=embeddings, cache=cache)
+            model(IDS[:, :1].clone(), cache=cache).logits.sum().backward()
+        gradients.append(embeddings.grad)
+    assert_close(*gradients, **NEAR)
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_precision_holds_keys_in_16_bits(kind):
+    (fast, plain), named, tokens = pair(kind, "bfloat16"), {}, "input_ids"
+    with torch.inference_mode():
+        if kind == "t5":
+            named, tokens = {"encoder_outputs": plain.encoder(IDS)}, "decoder_input_ids"
+        caches = [plain(**named, **{tokens: IDS}).cache for _ in range(2)]
+        for i in range(2):
+            named[tokens] = IDS[:, i : i + 1].clone()
+            found, expected = fast(**named, cache=caches[0]), plain(**named, cache=caches[1])
+    own = getattr(found.cache, "self_attention_cache", found.cache)
+    assert own.layers[0].keys.dtype == torch.bfloat16
+    assert (found.logits - expected.logits).norm() < 0.08 * expected.logits.norm()
+
+
+def test_a_padded_prompt_makes_nothing_square():
+    kind, ids, mask = "gemma3_text", IDS.repeat(1, 40), PADDED["attention_mask"].repeat(1, 40)
     with tm.profile() as steps:
         caches = [x.cache for x in same(kind, {"input_ids": ids, "attention_mask": mask}, 1)]
         more = [

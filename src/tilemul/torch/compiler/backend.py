@@ -38,9 +38,16 @@ def backend(graph: Any, inputs: list[Any], report: Counter[str] | None = None, *
     plain = [i for i, x in enumerate(inputs) if type(x) in (torch.Tensor, torch.nn.Parameter)]
 
     def is_aliased(arguments: Any) -> bool:
-        """A write to one input would have to show in another."""
-        places = Counter(arguments[i].untyped_storage().data_ptr() for i in plain)
-        return any(places[arguments[i].untyped_storage().data_ptr()] > 1 for i in written)
+        """A write to one input would have to show in another. NumPy's slices overlap without
+        sharing a storage."""
+        storages = ((arguments[i].untyped_storage(), i in written) for i in plain)
+        end = written_end = 0
+        for start, size, is_written in sorted((x.data_ptr(), x.nbytes(), y) for x, y in storages):
+            if start < (end if is_written else written_end):
+                return True
+            end = max(end, start + size)
+            written_end = start + size if is_written else written_end
+        return False
 
     def run(*arguments: Any) -> Any:
         if any(arguments[i].requires_grad for i in frozen) or (written and is_aliased(arguments)):
@@ -68,7 +75,7 @@ def modes() -> tuple[Any, ...]:
     )
 
 
-def _captured(graph: Any, inputs: list[Any]) -> tuple[Callable[..., Any], Counter[str], list[int]]:
+def _captured(graph: Any, inputs: list[Any]) -> tuple[Callable[..., Any], Counter[str], set[int]]:
     """The function, its fallbacks, and the inputs that it writes to."""
     *nodes, output = graph.graph.nodes
     for x in _examples(tree_leaves(output.args)):
@@ -91,7 +98,7 @@ def _captured(graph: Any, inputs: list[Any]) -> tuple[Callable[..., Any], Counte
     native = capture.schedule.finish(outputs)
     if capture.fallbacks and (has_gradients or before[2]):  # both have had their effect already
         native = torch.no_grad()(torch.autocast("cpu", enabled=False)(native))
-    written = [i for i, x in enumerate(held) if x in capture.written]
+    written = {i for i, x in enumerate(held) if x in capture.written}
     if any(examples[i].requires_grad for i in written):
         raise NotImplementedError("it gives an input a gradient")
     return native, capture.fallbacks, written

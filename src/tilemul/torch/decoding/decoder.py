@@ -5,11 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch._dynamo.exc import FailOnRecompileLimitHit
 
 from ..compiler.backend import modes
 from ..compiler.stages import Outdated
@@ -37,27 +38,36 @@ class Decoder:
     def __init__(self, module: Any, compiled: Callable[..., Any]) -> None:
         self._module, self._compiled = module, compiled(static.step, _recording, fullgraph=True)
         self._kept: WeakKeyDictionary[Any, _Kept] = WeakKeyDictionary()
-        self._refusals: dict[Any, Snapshot] = {}
+        self._refusals: dict[Any, Any] = {}  # the model's outline, for each kind of step
 
     def __call__(self, arguments: Any, named: dict[str, Any], otherwise: Callable[[], Any]) -> Any:
         """`otherwise` makes the call as any other, which copies the cache."""
         if not (name := cache_name(named)):
             return otherwise()
-        step, kind = step_of(self._module, arguments, named, name), tuple(named)
-        is_refused = step and kind in self._refusals and self._refusals[kind].holds()
-        if not step or is_refused or not (kept := self._keep(step)):
+        step = step_of(self._module, arguments, named, name)
+        if not step or self._is_refused(step) or not (kept := self._keep(step)):
             self._kept.pop(named[name], None)
             return otherwise()
         try:
-            with kept.room.extended(step.length, step.stop):
-                output_type, fields = self._run(step, kept)
-        except (TorchDynamoException, FailOnRecompileLimitHit):
+            output_type, fields = kept.room.extend(
+                step.length, step.stop, partial(self._run, step, kept)
+            )
+        except (RuntimeError, FailOnRecompileLimitHit):  # Dynamo's errors have no other base
             _log.debug("a model's steps have to copy their cache", exc_info=True)
         else:
             return output_type(**{k: step.cache if x is None else x for k, x in fields.items()})
         output = otherwise()  # which raises too, if the arguments were at fault
-        self._refusals[kind] = Snapshot(self._module)
+        self._refusals[_kind(step)] = stock.outline(self._module)
         return output
+
+    def _is_refused(self, step: Step) -> bool:
+        """A capture that fails takes seconds, so it is not tried again for each small change."""
+        if not (self._refusals and (kind := _kind(step)) in self._refusals):
+            return False
+        if self._refusals.get(kind) == stock.outline(self._module):
+            return True
+        self._refusals.pop(kind, None)
+        return False
 
     def _keep(self, step: Step) -> _Kept | None:
         kept = self._kept.get(step.cache)
@@ -98,6 +108,11 @@ class Decoder:
         ).is_sound:
             kept.replays[signature] = replay
         return kind, fields
+
+
+def _kind(step: Step) -> Any:
+    flags = (x if isinstance(x, bool | None) else type(x) for x in step.named.values())
+    return *step.named, *flags, step.stop - step.length > 1, modes()
 
 
 def _form(x: Any) -> Any:

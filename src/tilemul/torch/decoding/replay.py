@@ -11,6 +11,9 @@ from torch import nn
 from ..compiler.stages import unchanged
 from .stock import HOOKS, global_hooks, sealed
 
+# Each module has a dozen tables, as a rule empty, that `forward` never reads.
+_IDLE = {name for name in vars(nn.Module()) if "hook" in name and name not in HOOKS}
+
 
 class Snapshot:
     """All that a model's modules, their classes and its settings refer to, in one flat list."""
@@ -25,7 +28,7 @@ class Snapshot:
             x
             for owner in owners
             for name, x in vars(owner).items()
-            if isinstance(x, dict | list) and (x or name in HOOKS)
+            if isinstance(x, dict | list | set) and name not in _IDLE
         ]
         hooks = global_hooks()
         classes = gc.get_referents(*map(vars, kinds))

@@ -1,7 +1,6 @@
 """The memory that a `DynamicCache` grows in."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +33,7 @@ class Buffer:
         self.layer, self.name, self.offset = layer, name, _first_kept(layer)
         self._rounds, self._length = rounds, end - self.offset
         self.form = self._wanted()
+        self.view: Any = None  # the latest that the layer was given
         self._renew()
 
     def _wanted(self) -> tuple[Any, ...]:
@@ -41,12 +41,14 @@ class Buffer:
         shape = (*x.shape[:2], self._length, *x.shape[3:])
         return shape, _held_as(x.dtype, self._rounds)
 
-    def _renew(self) -> None:
-        self.view: Any = None  # the latest that the layer was given
+    def _renew(self, values: Any = None) -> None:
         with private.unobserved():  # zeros, since attention that is not fused weighs every place
-            self.tensor = torch.zeros(self.form[0], dtype=self.form[1], device="cpu")
-        torch._dynamo.mark_static(self.tensor, [1, 3])
-        self._strides, self._count_views = self.tensor.stride(), private.view_counter(self.tensor)
+            tensor = torch.zeros(self.form[0], dtype=self.form[1], device="cpu")
+        torch._dynamo.mark_static(tensor, [1, 3])
+        if values is not None:
+            tensor.copy_(values)
+        self._strides = tensor.stride()
+        self.tensor, self._count_views = tensor, private.view_counter(tensor)
 
     def _span(self, first: int, stop: int) -> Any:
         """Far quicker than a slice."""
@@ -58,17 +60,14 @@ class Buffer:
         return self._wanted() == self.form and _first_kept(self.layer) >= self.offset
 
     def show(self, first: int, stop: int) -> None:
-        """Gives the layer a view of those positions, which starts with what it had."""
+        """Gives the layer a view of those positions, which starts with what it had. Ctrl-C can
+        come at any call, so what must change together does so in one assignment."""
         if getattr(self.layer, self.name) is not self.view:
             self._take(getattr(self.layer, self.name))
-        setattr(self.layer, self.name, view := self._span(first, stop))
-        self.view = view
+        vars(self.layer)[self.name] = self.view = self._span(first, stop)
         if self._count_views() > 1:  # another's, which must never change: it keeps that memory
-            shared = self.tensor
-            self._renew()
-            self.tensor.copy_(shared)
-            setattr(self.layer, self.name, view := self._span(first, stop))
-            self.view = view
+            self._renew(self.tensor)
+            vars(self.layer)[self.name] = self.view = self._span(first, stop)
 
     def _take(self, tensor: Any) -> None:
         """A tensor that has only been cropped is in its place already."""
@@ -98,9 +97,8 @@ class Room:
     def can_take(self, layers: list[Any]) -> bool:
         return layers == self.layers and all(map(Buffer.can_take, self.buffers))
 
-    @contextmanager
-    def extended(self, length: int, stop: int) -> Iterator[None]:
-        """For a block that writes those positions. If it fails, the layers are as they were."""
+    def extend(self, length: int, stop: int, write: Callable[[], Any]) -> Any:
+        """`write` fills those positions. If it fails, the layers are as they were."""
         sliding = {layer: _first_kept(layer) for layer in self.layers if layer.is_sliding}
         kept = {
             layer: first if layer.record_past else max(first, stop - layer.sliding_window + 1)
@@ -108,7 +106,7 @@ class Room:
         }
         try:
             self._show(kept, stop)
-            yield
+            return write()
         except BaseException:
             self._show(sliding, length)
             raise

@@ -55,10 +55,20 @@ class Held(NamedTuple):
     rounds: bool
 
 
+def _is_causal(config: Any, named: dict[str, Any]) -> bool:
+    is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    flags = named.get("is_causal"), getattr(config, "is_causal", None)
+    return not is_bidirectional and False not in flags
+
+
 def step(
     module: Any, named: dict[str, Any], names: Names, held: Held
 ) -> tuple[type, dict[str, Any]]:
     """Gives the output's class and fields, with None for the cache."""
+    if not torch.compiler.is_dynamo_compiling():
+        raise NotImplementedError("Dynamo is switched off")
+    if not _is_causal(getattr(module.config, "text_config", module.config), named):
+        raise NotImplementedError("only a causal mask hides the places that are empty")
     layers = [
         _Layer(held.buffers[2 * i], held.buffers[2 * i + 1], held.length, offset, held.rounds)
         for i, offset in enumerate(held.offsets)

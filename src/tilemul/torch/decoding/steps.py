@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers import Cache, DynamicCache, EncoderDecoderCache
 
 _MOST_TOKENS = 32  # More repay a plan of their own, and one copy of the cache.
@@ -64,8 +65,22 @@ def step_of(module: Any, arguments: Any, named: dict[str, Any], name: str) -> St
     stop = length + named[tokens].shape[1]
     if mask is not None and getattr(mask, "shape", ())[1:] != (stop,):
         return None
-    is_short = length < stop <= length + _MOST_TOKENS
-    return Step(named, names, whole, own.layers, crossed, length, stop) if is_short else None
+    if not length < stop <= length + _MOST_TOKENS:
+        return None
+    if stop > length + 1 and not crossed and _has_other_tensors(named, names):
+        return None
+    if torch.is_grad_enabled() and _needs_gradients([named, *map(vars, own.layers + crossed)]):
+        return None
+    return Step(named, names, whole, own.layers, crossed, length, stop)
+
+
+def _has_other_tensors(named: dict[str, Any], names: Names) -> bool:
+    """Such as a picture, or the types of tokens, which may let a token see later ones."""
+    return any(torch.is_tensor(x) for name, x in named.items() if name not in names)
+
+
+def _needs_gradients(tree: Any) -> bool:
+    return any(torch.is_tensor(x) and x.requires_grad for x in tree_leaves(tree))
 
 
 @cache

@@ -28,6 +28,15 @@ def global_hooks() -> list[Any]:
     return [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 
 
+def outline(model: Any) -> list[Any]:
+    """Which code a model runs, without the values that change as it does."""
+    modules = [
+        (type(x), x.training, "forward" in vars(x), *(len(getattr(x, name)) for name in HOOKS))
+        for x in model.modules()
+    ]
+    return [*modules, *map(len, global_hooks()), model.config._attn_implementation]
+
+
 def calls_nothing_else(model: Any, arguments: list[Any]) -> bool:
     """Whether a model's `generate` would run only the libraries' code, outside `forward`."""
     own = (x for x in vars(model).values() if callable(x))
