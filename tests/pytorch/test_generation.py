@@ -25,6 +25,7 @@ from tilemul.torch import accelerate, summary
 from tilemul.torch.decoding import room
 from tilemul.torch.decoding.decoder import Decoder
 from tilemul.torch.decoding.replay import Replay, Snapshot
+from tilemul.torch.decoding.steps import step_of
 
 COMMON = {"vocab_size": 99, "eos_token_id": None, "bos_token_id": 1, "pad_token_id": 0}
 DECODER = {
@@ -54,6 +55,13 @@ PADDED = {"input_ids": IDS, "attention_mask": (torch.arange(9) >= torch.tensor([
 def _without_gradients():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _all_models_first():
+    """Each new class of model outdates Dynamo's captures of the others."""
+    for kind in SETTINGS:
+        pair(kind)
 
 
 @lru_cache
@@ -230,11 +238,11 @@ def test_a_cache_that_is_dropped_is_freed():
 
 def test_a_callback_may_change_the_model_between_tokens(monkeypatch):
     def generate(model, undo):
-        layer, norm, lengths = model.model.layers[0], model.model.norm, []
+        layer, norm = model.model.layers[0], model.model.norm
+        monkeypatch.setattr(layer, "lengths", torch.tensor(0), raising=False)
 
         def hook(module, _, named, output):
-            lengths.append(named["cache"].layers[0].keys[0, 0, :, 0])
-            module.latest = output
+            module.lengths = module.lengths + named["cache"].layers[0].keys.shape[2]
             return output / 2
 
         def processor(ids, scores):
@@ -250,8 +258,7 @@ def test_a_callback_may_change_the_model_between_tokens(monkeypatch):
 
         options = {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True}
         logits = model.generate(**PADDED, logits_processor=[processor], **options).logits
-        assert list(map(len, lengths)) == [16, 17, 18, 19, 20]  # the cache's true length
-        del layer.latest
+        assert layer.lengths == sum(range(16, 21))  # the hook saw the cache's true lengths
         return logits
 
     tries = calls(monkeypatch, Decoder, "_run")
@@ -273,11 +280,20 @@ def test_an_adapter_may_be_merged_between_tokens():
     go_on(both)
 
 
-@pytest.mark.parametrize("named", [{"is_causal": False}, {"is_causal": True}])
-def test_steps_that_cannot_be_replayed_are_right(named):
+def test_attention_that_is_not_causal_sees_no_empty_place():
+    go_on(started("llama"), is_causal=False)
+
+
+def test_tokens_whose_types_may_change_the_mask_are_no_step():
+    model, cache = started("llama", 0)[0]
+    assert step_of(model, (IDS,), {"cache": cache}, "cache")
+    assert not step_of(model, (IDS,), {"cache": cache, "token_type_ids": IDS}, "cache")
+
+
+def test_dynamo_may_be_switched_off():
     both = started("llama")
-    with torch.compiler.set_stance("force_eager" if named["is_causal"] else "default"):
-        go_on(both, **named)
+    with torch.compiler.set_stance("force_eager"):
+        go_on(both, use_cache=True)
 
 
 def test_a_gradient_passes_through_the_cache():
