@@ -54,10 +54,14 @@ def test_info_and_explain(run):
 
 
 def test_bench(run, tmp_path):
-    (result,) = run("bench 3x20x30x40 --types int8 --peers numpy --plot a.svg --json")["results"]
+    report = run("bench 3x20x30x40 --types int8 --peers numpy --plot a.svg --chart b.svg --json")
+    (result,) = report["results"]
     assert (result["case"], result["fastest_peer"]) == ("3 of 20x30x40", "numpy")
     assert result["errors"]["tilemul"] == 0
     assert "3 of 20 x 30 x 40" in (tmp_path / "a.svg").read_text()
+    chart = (tmp_path / "b.svg").read_text()
+    for words in ("Matrix products, int8", f"{result['ratio']:.2f}", report["device"]):
+        assert words in chart
 
 
 @pytest.mark.parametrize(
@@ -73,6 +77,8 @@ def test_bench(run, tmp_path):
         ("bench 3x4", "MxKxN"),
         ("bench --peers blas", "numpy"),
         ("bench --plot a.txt", ".png"),
+        ("bench --chart a.txt", "--chart is"),
+        ("bench --chart a.png --peers none", "has none"),
         ("pack missing out", "'missing'"),
         ("pack . out", "no .safetensors"),
         ("pack a b --format int3", "int3"),

@@ -132,6 +132,14 @@ def bench(
     draw: Annotated[
         int | None, Option(metavar="SEED", help="Move each size at random, by up to half.")
     ] = None,
+    chart: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Draw a bar for each suite and type: its gain over the fastest peer. "
+            "A .png, .svg or .pdf file.",
+        ),
+    ] = None,
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw the roofline to a .png, .svg or .pdf file.")
     ] = None,
@@ -147,7 +155,7 @@ def bench(
     _use(threads)
     lists = _listed(suite), _listed(types), _listed(classes), _listed(peers)
     chosen = racing.Choice(shapes or [], layer, *lists, draw)
-    racing.bench(chosen, turns, plot, json)
+    racing.bench(chosen, turns, plot, chart, json)
 
 
 @app.command()

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 from rich.console import RenderableType
 
 from ..bench import cases, limits
+from ..bench.gains import gains, mean_ratio
 from ..bench.race import Result, race
-from ..bench.suites import GPU_SUITES, SUITES, Heat, heats, own_shapes
+from ..bench.suites import GPU_SUITES, SUITES, Heat, heats, installed, own_shapes
 from ..core.extras import require
 from ..cpu import describe
 from ..cpu.runtime import pool
 from ..cuda import discovery
 from ..report import text
-from ..report.plot import roofline_plot
+from ..report.plot import gains_chart, roofline_plot
 from .output import progress, show, show_json
 
 _MOST_ELEMENTS = 1 << 30  # in one tensor; each contender's process holds all three
@@ -33,14 +34,17 @@ class Choice(NamedTuple):
     seed: int | None
 
 
-def bench(choice: Choice, turns: int, plot: Path | None, as_json: bool) -> None:
+def bench(choice: Choice, turns: int, plot: Path | None, chart: Path | None, as_json: bool) -> None:
     names = [*SUITES, "limits"] if choice.suites == ["all"] else choice.suites
     chosen = _heats(choice, names)
-    if plot:
-        _check_plot(plot)
+    for option, path in (("--plot", plot), ("--chart", chart)):
+        if path:
+            _check_picture(option, path)
+    if chart and all(len(installed(heat.contenders)) < 2 for heat in chosen):
+        raise ValueError("--chart compares tilemul with its peers, and this race has none")
     core, results = describe.tensor_core(), list[tuple[Heat, list[Result]]]()
+    about = f"{core.name}, {core.architecture}, {pool.get_num_threads()} threads"
     if not as_json:
-        about = f"{core.name}, {core.architecture}, {pool.get_num_threads()} threads"
         show(text.plain(f"{about}. A ratio above 1 is tilemul's win."))
     for heat in chosen:
         results.append((heat, []))
@@ -68,6 +72,13 @@ def bench(choice: Choice, turns: int, plot: Path | None, as_json: bool) -> None:
         flat = [result for _, each in results for result in each]
         peers = [x.seconds[x.fastest_peer] if x.fastest_peer else None for x in flat]
         roofline_plot([x.entry for x in flat], plot, peers)
+    if chart:
+        if not (bars := gains(results)):
+            raise ValueError("--chart has nothing to draw, since no peer could run these cases")
+        devices = [
+            x.entry.device for heat, each in results for x in each if heat.suite in GPU_SUITES
+        ]
+        gains_chart(bars, "; ".join(dict.fromkeys([about, *devices])), chart)
 
 
 def _heats(choice: Choice, names: list[str]) -> list[Heat]:
@@ -102,10 +113,10 @@ def _case(word: str, group: str) -> cases.Case:
     return cases.Case(group, m, k, n, batch)
 
 
-def _check_plot(path: Path) -> None:
+def _check_picture(option: str, path: Path) -> None:
     """Before the race, so that no long run is lost."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--plot is {str(path)!r}; end it in .png, .svg or .pdf")
+        raise ValueError(f"{option} is {str(path)!r}; end it in .png, .svg or .pdf")
     if not path.parent.is_dir():
         raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), str(path.parent))
     require("matplotlib", "plot")
@@ -151,17 +162,16 @@ def _against(peer: str, results: list[Result]) -> str:
 
 
 def _summaries(results: list[tuple[Heat, list[Result]]]) -> list[RenderableType]:
-    """Geometric means. Each class weighs the same, however many cases it has."""
     tables: list[RenderableType] = []
     for suite in dict.fromkeys(heat.suite for heat, _ in results):
         mine = [(heat, each) for heat, each in results if heat.suite == suite]
         groups, rows = list(dict.fromkeys(case.group for case in mine[0][0].cases)), []
         for heat, each in mine:
             ratios = [[x.ratio for x in each if x.case.group == g and x.ratio] for g in groups]
-            if means := [geometric_mean(group) for group in ratios if group]:
+            if mean := mean_ratio(each):
                 cells = [f"{geometric_mean(group):.2f}" if group else "" for group in ratios]
                 worst = min(ratio for group in ratios for ratio in group)
-                rows.append([heat.dtype, *cells, f"{geometric_mean(means):.2f}", f"{worst:.2f}"])
+                rows.append([heat.dtype, *cells, f"{mean:.2f}", f"{worst:.2f}"])
         if rows:
             columns = ",>".join(["type", *groups, "all", "worst"])
             tables.append(text.table(f"{suite}: ratio by class", columns, rows))

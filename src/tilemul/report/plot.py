@@ -1,4 +1,4 @@
-"""The roofline plot."""
+"""The roofline plot, and the chart of gains over other libraries."""
 
 import os
 from collections.abc import Sequence
@@ -63,3 +63,25 @@ def _draw_points(axes: Any, entries: list[Entry], peers: dict[Entry, float | Non
             rivals.append((intensity, work / seconds))
     if rivals:
         axes.plot(*zip(*rivals, strict=True), "x", color="0.4", label="the fastest peer")
+
+
+def gains_chart(
+    gains: Sequence[tuple[str, float]], machine: str, path: str | os.PathLike[str] | None = None
+) -> Any:
+    """A bar for each label and ratio, from the top down. A ratio above 1 is tilemul's win."""
+    labels, ratios = zip(*gains, strict=True)
+    size = 8, 1.1 + 0.27 * len(gains)
+    figure = require("matplotlib.figure", "plot").Figure(size, dpi=110, layout="constrained")
+    figure.suptitle(machine, fontsize=10)
+    axes = figure.add_subplot(xlabel="times as fast as the fastest other library (geometric mean)")
+    colors = ["C0" if ratio >= 1 else "0.6" for ratio in ratios]
+    bars = axes.barh(range(len(gains)), ratios, 0.7, color=colors, tick_label=labels)
+    behind = {"facecolor": "white", "linewidth": 0, "pad": 1}  # a loss's figure may cross the line
+    axes.bar_label(bars, fmt="{:.2f}", padding=4, fontsize=9, bbox=behind)
+    axes.axvline(1, color="0.2", linewidth=1)
+    axes.set(xlim=(0, 1.12 * max(1, *ratios)), ylim=(len(gains) - 0.4, -0.6))
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["top", "right"]].set_visible(False)
+    if path is not None:
+        figure.savefig(path)
+    return figure
