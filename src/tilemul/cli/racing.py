@@ -12,7 +12,7 @@ from rich.console import RenderableType
 from ..bench import cases, limits
 from ..bench.gains import gains, mean_ratio
 from ..bench.race import Result, race
-from ..bench.suites import GPU_SUITES, SUITES, Heat, heats, installed, own_shapes
+from ..bench.suites import GPU_SUITES, SUITES, Heat, heats, own_shapes
 from ..core.extras import require
 from ..cpu import describe
 from ..cpu.runtime import pool
@@ -40,7 +40,7 @@ def bench(choice: Choice, turns: int, plot: Path | None, chart: Path | None, as_
     for option, path in (("--plot", plot), ("--chart", chart)):
         if path:
             _check_picture(option, path)
-    if chart and all(len(installed(heat.contenders)) < 2 for heat in chosen):
+    if chart and all(len(heat.contenders) < 2 for heat in chosen):
         raise ValueError("--chart compares tilemul with its peers, and this race has none")
     core, results = describe.tensor_core(), list[tuple[Heat, list[Result]]]()
     about = f"{core.name}, {core.architecture}, {pool.get_num_threads()} threads"
