@@ -15,7 +15,9 @@ from ..runtime.program import Program, Step, slot, task_cycles, threads_for, wor
 from ..splitk import program_for
 from ..target.caches import CACHE_LINE
 from ..target.isa import Isa
+from ..target.vectors import Access
 from .candidates import CANDIDATE, LIST_HEAD, RANGE_SHIFT, Candidates, Clear, Lists
+from .lengths import Corpus, Lengths
 from .sort import Sort
 
 _MOST_BYTES_FOR_RANGES = 16 << 20
@@ -47,7 +49,11 @@ def plan(isa: Isa, problem: Problem, most_threads: int) -> Program:
     )
     lists = Lists(k, start, room, ranges, (ranges << RANGE_SHIFT) // n, queries, each)
 
-    epilogue = product.record.epilogue._replace(sink=[lists])
+    line, step = problem.tensors[1].column, problem.tensors[1].row
+    corpus = Corpus(
+        problem.k, line, step, 2 * planner.block_columns * line * planner.strategy.along_k
+    )
+    epilogue = product.record.epilogue._replace(sink=[lists, corpus])
     product = product._replace(record=product.record._replace(epilogue=epilogue))
     program = program_for(
         product, partial(planner.summary, product), round_up(start + size * ranges, CACHE_LINE)
@@ -67,4 +73,11 @@ def plan(isa: Isa, problem: Problem, most_threads: int) -> Program:
 
 def _sink(problem: Problem) -> Candidates:
     assert problem.selection
-    return Candidates(problem.selection.k == 1, *problem.selection[1:])
+    k, largest, down, is_masked, kind = problem.selection
+    b = problem.tensors[0].transposed() if down else problem.tensors[1]
+    is_along_k = abs(b.row) < abs(b.column)
+    # A stride of 0 is gathered like any other, which leaves zeros in the lanes past the end.
+    is_unit = (b.row if is_along_k else b.column) == b.dtype.size
+    access = Access(b.dtype, b.byte_swapped, "unit" if is_unit else "any")
+    lengths = Lengths(kind == "inverse", is_along_k, access) if kind else None
+    return Candidates(k == 1, largest, down, is_masked, lengths)
