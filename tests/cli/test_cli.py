@@ -8,6 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from onnx_models import model, normal
 from reference import BFLOAT16, python, random
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -15,6 +16,8 @@ from test_files import blocks, digest, write_gguf
 
 import tilemul as tm
 from tilemul.cli.main import main
+
+links = pytest.mark.skipif(sys.platform == "win32", reason="symbolic links need a privilege")
 
 
 @pytest.fixture
@@ -54,10 +57,14 @@ def test_info_and_explain(run):
 
 
 def test_bench(run, tmp_path):
-    (result,) = run("bench 3x20x30x40 --types int8 --peers numpy --plot a.svg --json")["results"]
+    report = run("bench 3x20x30x40 --types int8 --peers numpy --plot a.svg --chart b.svg --json")
+    (result,) = report["results"]
     assert (result["case"], result["fastest_peer"]) == ("3 of 20x30x40", "numpy")
     assert result["errors"]["tilemul"] == 0
     assert "3 of 20 x 30 x 40" in (tmp_path / "a.svg").read_text()
+    chart = (tmp_path / "b.svg").read_text()
+    for words in ("Matrix products, int8", f"{result['ratio']:.2f}", report["device"]):
+        assert words in chart
 
 
 @pytest.mark.parametrize(
@@ -73,6 +80,9 @@ def test_bench(run, tmp_path):
         ("bench 3x4", "MxKxN"),
         ("bench --peers blas", "numpy"),
         ("bench --plot a.txt", ".png"),
+        ("bench a.onnx --chart a.png", "raced alone"),
+        ("bench --chart a.txt", "--chart is"),
+        ("bench --chart a.png --peers none", "has none"),
         ("pack missing out", "'missing'"),
         ("pack . out", "no .safetensors"),
         ("pack a b --format int3", "int3"),
@@ -218,6 +228,7 @@ def test_pack_needs_every_shard(run):
     assert "like a shard" in run("pack . small-00001-of-00003.safetensors", 1)
 
 
+@links
 def test_pack_replaces_only_what_the_same_input_gave(run, tmp_path):
     tm.save("original", {"fc.weight": random((32, 32))})
     tm.save("other", {"fc.weight": random((32, 32), seed=1)})
@@ -242,6 +253,7 @@ def test_pack_replaces_only_what_the_same_input_gave(run, tmp_path):
     assert Path("empty").read_bytes() == before[tmp_path / "int8"]
 
 
+@links
 def test_pack_loses_nothing(run, tmp_path):
     save_file({"a": random((8, 8)), "b": np.full((8, 8), np.nan)}, "in.safetensors")
     before = (tmp_path / "in.safetensors").read_bytes()
@@ -273,3 +285,17 @@ def test_pack_holds_one_tensor_at_a_time(tmp_path):
         print(peak() - before)
     """
     assert int(python(code)) < 130
+
+
+def test_bench_races_the_engines_on_an_onnx_file(run):
+    text = "(float[batch, 64] x) => (float[batch, 8] y) { y = MatMul(x, w) }"
+    Path("m.onnx").write_bytes(model(text, w=normal(64, 8)).SerializeToString())
+    found = run("bench m.onnx --sizes batch=3 --peers onnxruntime --turns 1 --json")
+    assert found["case"] == "m.onnx: x 3x64"
+    assert list(found["seconds"]) == ["tilemul", "onnxruntime"]
+    assert all(0 <= error < 1e-5 for error in found["errors"].values())
+    np.savez("wrong.npz", x=normal(3, 5))
+    assert "'x' has shape (3, 5)" in run("bench m.onnx --feed wrong.npz", 1)
+    assert "'tokens'" in run("bench m.onnx --sizes tokens=3", 1)
+    assert "raced alone" in run("bench m.onnx 8x8x8", 1)
+    assert "absent.onnx" in run("bench absent.onnx", 1)

@@ -42,6 +42,11 @@ def kernels_of(program):
     return list(dict.fromkeys(found))
 
 
+def without_probes(text):
+    """Windows wants a large frame's pages touched in order, by a function of its own."""
+    return re.sub(r"__chkstk, %r11\n\tcallq\t\*%r11", "", text)
+
+
 def full_microkernel(program):
     return program.steps[0].record.blocking.microkernels[-2]
 
@@ -105,6 +110,34 @@ def test_other_sets_have_their_instruction_and_do_not_spill(name, dtype, instruc
     assert ("tilerelease" in text) == (name == "amx")
 
 
+APPLE = "arm64-apple-macosx12.0"
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "instruction", "count"),
+    [
+        ("neon_dot", "float32", r"fmla\.4s", 96),
+        ("neon_dot", "int8", "sdot", 96),
+        ("neon_i8mm", "int8", "smmla", 48),
+    ],
+)
+def test_apple_silicons_code(name, dtype, instruction, count):
+    target = SETS[name]
+    tile = full_microkernel(planned(target, 1000, 1024, 1024, dtype))
+    loops = re.findall(
+        r"^(LBB\w+):((?:(?!^LBB).)*?)\t(?:b\.|cb)\w+\t[^\n]*\1$",
+        kernels.assembly(target, tile, APPLE),
+        re.M | re.S,
+    )
+    inner = max((body for _, body in loops), key=lambda body: len(re.findall(instruction, body)))
+    assert len(re.findall(instruction, inner)) >= count
+    assert not re.search(r"\bq\d+, \[sp", inner)
+    for spec in kernels_of(planned(target, 50, 777, 333, dtype, "FF", fused=True)):
+        text = kernels.assembly(target, spec, APPLE)
+        assert "_kernel:" in text
+        assert not re.search(r"\b[xw]18\b|\tbl\t(?!_mem(cpy|set))", text)  # x18 is the system's
+
+
 def test_bfloat16_precision_takes_the_bfloat16_instruction():
     a = NUMPY, np.dtype("f"), (512, 512), (2048, 4)
     for precision, name, mnemonic in (
@@ -125,7 +158,7 @@ def test_every_kernel_compiles_stands_alone_and_ends_clean(target, dtype):
     shapes = [(50, 77, 333, "CC"), (50, 777, 333, "FF"), (1, 999, 2001, "CC"), (2, 999, 77, "CF")]
     plans = [planned(target, m, k, n, dtype, orders, fused=True) for m, k, n, orders in shapes]
     for spec in {spec for each in plans for spec in kernels_of(each)}:
-        text = kernels.assembly(target, spec)
+        text = without_probes(kernels.assembly(target, spec))
         assert not re.search(r"call\w*\t(?!mem(cpy|set))", text)
         assert "vzeroupper" in text or not re.search(r"%[yz]mm([0-9]|1[0-5])\b", text)
 
@@ -145,7 +178,7 @@ def test_quantised_kernels_compile_to_their_instructions(monkeypatch, target, fo
         summary = chosen.summary()
         assert ("int8" in summary.kernel) == (precision == "int8" and "float" not in format)
         for spec in kernels_of(chosen):
-            text = kernels.assembly(target, spec)
+            text = without_probes(kernels.assembly(target, spec))
             assert "\tcall" not in text
             assert summary.instruction.mnemonic in text or "Microkernel" not in type(spec).__name__
 

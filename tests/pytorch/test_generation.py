@@ -180,6 +180,15 @@ def test_the_cache_may_be_changed_and_what_was_taken_from_it_is_not(name, holds)
         assert (taken[1] == before[1][1].numpy()).all()
 
 
+def test_a_token_that_is_cropped_leaves_no_nan_in_the_room():
+    """Attention that is not fused weighs the empty places too, by zero."""
+    fast, cache = started("llama", 3)[0]
+    cache.layers[0].values[:, :, -2:] = torch.nan
+    cache.crop(-2)
+    fast(IDS[:, :1].clone(), cache=cache)
+    assert torch.empty(0).set_(cache.layers[0].values.untyped_storage()).isfinite().all()
+
+
 def test_copies_of_a_cache_go_their_own_ways():
     both = started("llama")
     for duplicate in (copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))):
@@ -209,11 +218,11 @@ def test_ctrl_c_may_come_at_any_call(holds):
 
     def interrupt(frame, event, _):
         is_call = event in ("call", "c_return") and frame.f_code.co_filename == room.__file__
-        if is_call and next(moments) == last:
+        if is_call and next(moments) == 0:
             raise KeyboardInterrupt
 
     for last in count():
-        moments, cache = count(), copy.deepcopy(before)
+        moments, cache = count(-last), copy.deepcopy(before)
         fast(IDS[:, :1].clone(), cache=cache)
         held, expected = tensors(cache) * holds, copy.deepcopy(tensors(cache))
         try:

@@ -100,7 +100,7 @@ def bench(
         list[str] | None,
         Argument(
             metavar="SHAPE",
-            help="Your own products, each MxKxN or BATCHxMxKxN.",
+            help="Your own products, each MxKxN or BATCHxMxKxN; or one model, FILE.onnx.",
             show_default=False,
         ),
     ] = None,
@@ -132,8 +132,26 @@ def bench(
     draw: Annotated[
         int | None, Option(metavar="SEED", help="Move each size at random, by up to half.")
     ] = None,
+    chart: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Draw a bar for each suite and type: its gain over the fastest peer. "
+            "A .png, .svg or .pdf file.",
+        ),
+    ] = None,
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw the roofline to a .png, .svg or .pdf file.")
+    ] = None,
+    sizes: Annotated[
+        str | None,
+        Option(
+            help="For a model's free axes, such as batch=8. "
+            "By default, an input's first is 1 and its others are 128."
+        ),
+    ] = None,
+    feed: Annotated[
+        Path | None, Option(metavar="FILE", help="A model's inputs, as numpy.savez writes them.")
     ] = None,
     threads: Threads = None,
     json: Json = False,
@@ -146,8 +164,8 @@ def bench(
 
     _use(threads)
     lists = _listed(suite), _listed(types), _listed(classes), _listed(peers)
-    chosen = racing.Choice(shapes or [], layer, *lists, draw)
-    racing.bench(chosen, turns, plot, json)
+    chosen = racing.Choice(shapes or [], layer, *lists, draw, _listed(sizes), feed)
+    racing.bench(chosen, turns, plot, chart, json)
 
 
 @app.command()
@@ -208,7 +226,8 @@ def _use(threads: int | None) -> None:
 def main() -> None:
     """Whatever a user can cause ends in one line, and a status that is not 0."""
     try:
-        status = app(prog_name="tilemul", standalone_mode=False)
+        # On Windows, a pattern for tensors' names would otherwise be matched against files.
+        status = app(prog_name="tilemul", standalone_mode=False, windows_expand_args=False)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

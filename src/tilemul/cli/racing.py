@@ -1,6 +1,7 @@
 """`tilemul bench`."""
 
 import errno
+import math
 import os
 import re
 from pathlib import Path
@@ -9,15 +10,16 @@ from typing import Any, NamedTuple
 
 from rich.console import RenderableType
 
-from ..bench import cases, limits
+from ..bench import cases, engines, limits
+from ..bench.gains import gains, mean_ratio
 from ..bench.race import Result, race
-from ..bench.suites import GPU_SUITES, SUITES, Heat, heats, own_shapes
+from ..bench.suites import GPU_SUITES, SUITES, Heat, heats, installed, own_shapes
 from ..core.extras import require
 from ..cpu import describe
 from ..cpu.runtime import pool
 from ..cuda import discovery
 from ..report import text
-from ..report.plot import roofline_plot
+from ..report.plot import gains_chart, roofline_plot
 from .output import progress, show, show_json
 
 _MOST_ELEMENTS = 1 << 30  # in one tensor; each contender's process holds all three
@@ -31,16 +33,25 @@ class Choice(NamedTuple):
     classes: list[str]
     peers: list[str]
     seed: int | None
+    sizes: list[str]
+    feed: Path | None
 
 
-def bench(choice: Choice, turns: int, plot: Path | None, as_json: bool) -> None:
+def bench(choice: Choice, turns: int, plot: Path | None, chart: Path | None, as_json: bool) -> None:
+    if any(word.lower().endswith(".onnx") for word in choice.shapes):
+        return _bench_file(choice, turns, plot or chart, as_json)
+    if choice.sizes or choice.feed:
+        raise ValueError("--sizes and --feed are for an .onnx file")
     names = [*SUITES, "limits"] if choice.suites == ["all"] else choice.suites
     chosen = _heats(choice, names)
-    if plot:
-        _check_plot(plot)
+    for option, path in (("--plot", plot), ("--chart", chart)):
+        if path:
+            _check_picture(option, path)
+    if chart and all(len(heat.contenders) < 2 for heat in chosen):
+        raise ValueError("--chart compares tilemul with its peers, and this race has none")
     core, results = describe.tensor_core(), list[tuple[Heat, list[Result]]]()
+    about = f"{core.name}, {core.architecture}, {pool.get_num_threads()} threads"
     if not as_json:
-        about = f"{core.name}, {core.architecture}, {pool.get_num_threads()} threads"
         show(text.plain(f"{about}. A ratio above 1 is tilemul's win."))
     for heat in chosen:
         results.append((heat, []))
@@ -68,6 +79,41 @@ def bench(choice: Choice, turns: int, plot: Path | None, as_json: bool) -> None:
         flat = [result for _, each in results for result in each]
         peers = [x.seconds[x.fastest_peer] if x.fastest_peer else None for x in flat]
         roofline_plot([x.entry for x in flat], plot, peers)
+    if chart:
+        if not (bars := gains(results)):
+            raise ValueError("--chart has nothing to draw, since no peer could run these cases")
+        devices = [
+            x.entry.device for heat, each in results for x in each if heat.suite in GPU_SUITES
+        ]
+        gains_chart(bars, "; ".join(dict.fromkeys([about, *devices])), chart)
+
+
+def _bench_file(choice: Choice, turns: int, picture: Path | None, as_json: bool) -> None:
+    shapes, *others, peers, seed, sizes, feed = choice
+    if shapes[1:] or any(others) or picture or seed is not None:
+        raise ValueError("an .onnx file is raced alone, with --sizes, --feed, --peers or --turns")
+    if unsound := [x for x in sizes if not re.fullmatch(r".+=0*[1-9]\d{0,8}", x, re.ASCII)]:
+        raise ValueError(f"--sizes has {unsound[0]!r}; write NAME=SIZE, such as batch=8")
+    known = installed(engines.CONTENDERS)
+    if unknown := [name for name in peers if name not in ("none", *known)]:
+        raise ValueError(f"--peers has {unknown[0]!r}; use none, {', '.join(known[1:])}")
+    racing = {x: engines.CONTENDERS[x] for x in known if x in ("tilemul", *(peers or known))}
+    lengths = {name: int(size) for name, _, size in (x.rpartition("=") for x in sizes)}
+    with progress(Path(shapes[0]).name, 1):
+        case = engines.File.of(Path(shapes[0]), lengths, feed)
+        (result,) = race([case], racing, pool.get_num_threads(), turns)
+    if as_json:
+        errors = {name: x if x < math.inf else None for name, x in result.errors.items()}
+        found = {"seconds": result.seconds, "errors": errors, "absent": result.absent}
+        return show_json({"case": str(case), "threads": pool.get_num_threads(), **found})
+    rows: list[list[str]] = [[name, why] for name, why in result.absent.items()]
+    for name, seconds in reversed(result.seconds.items()):
+        error = f"{result.errors[name]:.0e}" if case.expected else "unknown"
+        rows.insert(
+            0, [name, text.duration(seconds), error, f"{seconds / result.seconds['tilemul']:.2f}"]
+        )
+    about = f"{case}, on {pool.get_num_threads()} threads. Errors are against ONNX's reference."
+    show(text.plain(about), text.table("", "engine,>time,>error,>time over tilemul's", rows))
 
 
 def _heats(choice: Choice, names: list[str]) -> list[Heat]:
@@ -102,10 +148,10 @@ def _case(word: str, group: str) -> cases.Case:
     return cases.Case(group, m, k, n, batch)
 
 
-def _check_plot(path: Path) -> None:
+def _check_picture(option: str, path: Path) -> None:
     """Before the race, so that no long run is lost."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--plot is {str(path)!r}; end it in .png, .svg or .pdf")
+        raise ValueError(f"{option} is {str(path)!r}; end it in .png, .svg or .pdf")
     if not path.parent.is_dir():
         raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), str(path.parent))
     require("matplotlib", "plot")
@@ -133,9 +179,12 @@ def _cases(heat: Heat, results: list[Result]) -> RenderableType:
                 f"{errors[peer]:.0e}",
                 f"{result.ratio:.2f}",
             ]
+            if "tilemul-onnx" in seconds:
+                cells.append(f"{seconds[peer] / seconds['tilemul-onnx']:.2f}")
         return cells
 
     columns = "class,case,>time,>of roofline,>error,fastest peer,>its time,>its error,>ratio"
+    columns += ",>from ONNX" * ("tilemul-onnx" in heat.contenders)
     table = text.table(f"{heat.suite}, {heat.dtype}", columns, map(row, results))
     if wrong := {name for x in results for name, why in x.absent.items() if why == "wrong"}:
         table.caption = text.plain(
@@ -151,17 +200,16 @@ def _against(peer: str, results: list[Result]) -> str:
 
 
 def _summaries(results: list[tuple[Heat, list[Result]]]) -> list[RenderableType]:
-    """Geometric means. Each class weighs the same, however many cases it has."""
     tables: list[RenderableType] = []
     for suite in dict.fromkeys(heat.suite for heat, _ in results):
         mine = [(heat, each) for heat, each in results if heat.suite == suite]
         groups, rows = list(dict.fromkeys(case.group for case in mine[0][0].cases)), []
         for heat, each in mine:
             ratios = [[x.ratio for x in each if x.case.group == g and x.ratio] for g in groups]
-            if means := [geometric_mean(group) for group in ratios if group]:
+            if mean := mean_ratio(each):
                 cells = [f"{geometric_mean(group):.2f}" if group else "" for group in ratios]
                 worst = min(ratio for group in ratios for ratio in group)
-                rows.append([heat.dtype, *cells, f"{geometric_mean(means):.2f}", f"{worst:.2f}"])
+                rows.append([heat.dtype, *cells, f"{mean:.2f}", f"{worst:.2f}"])
         if rows:
             columns = ",>".join(["type", *groups, "all", "worst"])
             tables.append(text.table(f"{suite}: ratio by class", columns, rows))

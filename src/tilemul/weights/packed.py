@@ -290,6 +290,16 @@ def _in_full_range(matrix: Packed) -> Packed:
     return made(*panels.pack(host.isa(), held._replace(reduced_range=False), b, values))
 
 
+def columns_of(packed: Packed, chosen: Array) -> Packed:
+    """Those columns of a matrix on the CPU, with their codes and scales as they are."""
+    held = packed._weights._replace(n=len(chosen))
+    if not held.scheme:
+        values = packed._plain(chosen)
+        return from_memory(held, Matrices.of(tensors.array_layout(values, "b")), values)
+    kind, storage = packed._kind, packed._storage
+    return made(*quant.pack(host.isa(), held, lambda x: quant.unpack(kind, storage, chosen[x])))
+
+
 def layout_for(device: DLDevice, held: Weights) -> Packing:
     if not device.is_host:
         return planes.planes_for(device, held)

@@ -34,6 +34,7 @@ class Buffer:
         self._rounds, self._length = rounds, end - self.offset
         self.form = self._wanted()
         self.view: Any = None  # the latest that the layer was given
+        self._stop = 0  # from there on it holds zeros
         self._renew()
 
     def _wanted(self) -> tuple[Any, ...]:
@@ -68,6 +69,9 @@ class Buffer:
         if self._count_views() > 1:  # another's, which must never change: it keeps that memory
             self._renew(self.tensor)
             vars(self.layer)[self.name] = self.view = self._span(first, stop)
+        if stop < self._stop:  # a token that was cropped may have left a NaN
+            self._span(stop, self._stop).zero_()
+        self._stop = stop
 
     def _take(self, tensor: Any) -> None:
         """A tensor that has only been cropped is in its place already."""
