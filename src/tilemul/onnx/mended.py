@@ -121,10 +121,18 @@ class _Recurrent(OpRun):
         covers(self.clip is None and not getattr(self, "input_forget", 0))
         covers(tuple(self.activations or ()) in ((), self.usual, 2 * self.usual))
 
-    def _run(self, *inputs: Any, **options: Any) -> Any:
-        (x, w, r, bias, lengths), rest = (*inputs, None, None)[:5], inputs[5:]
+    def _run(
+        self,
+        x: Any,
+        w: Any,
+        r: Any,
+        bias: Any = None,
+        lengths: Any = None,
+        *rest: Any,
+        **options: Any,
+    ) -> Any:
         if lengths is None or np.all(lengths == x.shape[self.layout]):
-            return super()._run(*inputs, **options)
+            return super()._run(x, w, r, bias, None, *rest, **options)
         check(not self.layout, "sequences of different lengths need layout 0")
         steps, batch, _ = x.shape
         fits = lengths.shape == (batch,) and 0 <= lengths.min() <= lengths.max() <= steps
