@@ -273,7 +273,7 @@ def test_a_callback_may_change_the_model_between_tokens(monkeypatch):
     tries = calls(monkeypatch, Decoder, "_run")
     with ExitStack() as undo:
         assert_close(*(generate(model, undo) for model in pair("llama")), **NEAR)
-    assert len(tries) == 7  # of which only one had the hook
+    assert len(tries) == 8  # with the hook, only one of the model and one of its base
     monkeypatch.undo()
     assert not same("llama")[0].cache.layers[0].keys.is_contiguous()
 

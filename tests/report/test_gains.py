@@ -35,6 +35,8 @@ def test_the_chart_has_a_bar_for_each_gain_from_the_top_down(tmp_path):
     (axes,) = figure.axes
     assert [bar.get_width() for bar in axes.patches] == [0.5, 0.9, 0.7]
     assert [x.get_text() for x in axes.get_yticklabels()] == ["first", "again", "again"]
-    assert axes.yaxis_inverted() and figure.get_suptitle() == "CPU"
-    assert list(axes.lines[0].get_xdata()) == [1, 1] and axes.get_xlim()[1] > 1
+    assert axes.yaxis_inverted()
+    assert figure.get_suptitle() == "CPU"
+    assert list(axes.lines[0].get_xdata()) == [1, 1]
+    assert axes.get_xlim()[1] > 1
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

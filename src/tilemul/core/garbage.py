@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """For work that makes many objects and no garbage in cycles. They would set off full
-    collections, each of which takes a third of a second once PyTorch has captured a model."""
+    """For work that makes many objects. They would set off full collections, each of which takes a
+    third of a second once PyTorch has captured a model."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()

@@ -1,10 +1,9 @@
 """`accelerate(compile=True)`: a `forward` that runs through Dynamo and tilemul's back end."""
 
-import gc
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import cache, partial
 from itertools import count
 from types import FunctionType
@@ -15,6 +14,7 @@ from torch import nn
 from torch.torch_version import TorchVersion
 
 from .. import pickles
+from ..core.garbage import uncollected
 from ..system import NO_FORK
 from . import private
 from .decoding import stock
@@ -111,7 +111,7 @@ class CompiledForward(_StandIn):
         if not _is_inference(module, inputs):
             return _forward(module, *arguments, **named)
         run = partial(self._run, inputs, arguments, named)
-        if not (_takes_static_caches(module) and (decoder := _decoder_class())):
+        if not (_is_of_transformers(module) and (decoder := _decoder_class())):
             return run()
         self._decoder = self._decoder or decoder(module, self._compile)
         return self._decoder(arguments, named, run)
@@ -136,15 +136,13 @@ class CompiledForward(_StandIn):
             **{"dynamic": True, **options},
         )
 
-        calls = count()
+        calls = count()  # the first one captures
 
         def call(*arguments: Any, **named: Any) -> Any:
-            # A capture makes millions of objects that last, and would spend a seventh of its time
-            # in looking among them for garbage.
-            with torch._dynamo.config.patch(_settings()), ExitStack() as stack:
-                if not next(calls) and gc.isenabled():
-                    stack.callback(gc.enable)
-                    gc.disable()
+            with (
+                torch._dynamo.config.patch(_settings()),
+                nullcontext() if next(calls) else uncollected(),
+            ):
                 return compiled(*arguments, **named)
 
         return call
@@ -185,24 +183,24 @@ def _is_inference(module: nn.Module, inputs: list[Any]) -> bool:
     return all(x.is_cpu for x in inputs)
 
 
-def _takes_static_caches(module: nn.Module) -> bool:
-    return bool(getattr(type(module), "_can_compile_fullgraph", False))
+def _is_of_transformers(module: nn.Module) -> bool:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return isinstance(module, base)
 
 
 def entries(module: nn.Module) -> Iterator[nn.Module]:
     """The modules that other code calls: the model, and each model of Transformers within it."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     if type(module).forward is nn.Module.forward:  # a list or a dictionary of modules
         for child in module.children():
             yield from entries(child)
     elif not kind_of(type(module)):  # a lone layer is one call already
-        yield from (x for x in module.modules() if x is module or isinstance(x, base))
+        yield from (x for x in module.modules() if x is module or _is_of_transformers(x))
 
 
 def compile_in_place(model: nn.Module) -> None:
     for module in entries(model):
         CompiledForward.install(module)
-        if _takes_static_caches(module) and hasattr(type(module), "generate"):
+        if _is_of_transformers(module) and hasattr(type(module), "generate"):
             SealingGenerate.install(module)
 
 

@@ -40,28 +40,32 @@ class Decoder:
         self._kept: WeakKeyDictionary[Any, _Kept] = WeakKeyDictionary()
         self._refusals: dict[Any, Any] = {}  # the model's outline, for each kind of step
 
-    def __call__(self, arguments: Any, named: dict[str, Any], otherwise: Callable[[], Any]) -> Any:
-        """`otherwise` makes the call as any other, which copies the cache."""
+    def __call__(self, arguments: Any, named: dict[str, Any], whole: Callable[[], Any]) -> Any:
+        """`whole` makes the call as any other. A step that cannot be replayed runs layer by layer,
+        since a plan for each length would take far longer than the step."""
         if not (name := cache_name(named)):
-            return otherwise()
+            return whole()
         step = step_of(self._module, arguments, named, name)
+        by_layers = partial(type(self._module).forward, self._module, *arguments, **named)
         if not step or self._is_refused(step) or not (kept := self._keep(step)):
             self._kept.pop(named[name], None)
-            return otherwise()
+            return by_layers() if step else whole()
         try:
             output_type, fields = kept.room.extend(
                 step.length, step.stop, partial(self._run, step, kept)
             )
         except (RuntimeError, FailOnRecompileLimitHit):  # Dynamo's errors have no other base
-            _log.debug("a model's steps have to copy their cache", exc_info=True)
+            _log.debug("a model's steps have to run layer by layer", exc_info=True)
         else:
             return output_type(**{k: step.cache if x is None else x for k, x in fields.items()})
-        output = otherwise()  # which raises too, if the arguments were at fault
+        output = by_layers()  # which raises too, if the arguments were at fault
         self._refusals[_kind(step)] = stock.outline(self._module)
         return output
 
     def _is_refused(self, step: Step) -> bool:
         """A capture that fails takes seconds, so it is not tried again for each small change."""
+        if not self._module._can_compile_fullgraph:  # so says a model that takes no static cache
+            return True
         if not (self._refusals and (kind := _kind(step)) in self._refusals):
             return False
         if self._refusals.get(kind) == stock.outline(self._module):
@@ -103,9 +107,8 @@ class Decoder:
         finally:
             _runs.reset(token)
         others = [x for x in named.values() if not isinstance(x, (*_SCALARS, torch.Tensor))]
-        if (
-            replay := Replay(runs[0], tensors, kind, fields, Snapshot(self._module, *others))
-        ).is_sound:
+        replay = Replay(runs[0], tensors, kind, fields, Snapshot(self._module, *others))
+        if replay.is_sound:
             kept.replays[signature] = replay
         return kind, fields
 

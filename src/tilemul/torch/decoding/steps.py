@@ -39,11 +39,8 @@ def cache_name(named: dict[str, Any]) -> str | None:
 def step_of(module: Any, arguments: Any, named: dict[str, Any], name: str) -> Step | None:
     whole = own = (named := dict(named)).pop(name)
     if arguments:
-        if (
-            arguments[1:]
-            or "input_ids" in named
-            or _first_parameter(type(module).forward) != "input_ids"
-        ):
+        first = _first_parameter(type(module).forward)
+        if arguments[1:] or first != "input_ids" or first in named:
             return None
         named["input_ids"] = arguments[0]
     crossed = []
