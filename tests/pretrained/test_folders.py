@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 from test_cli import run  # noqa: F401
-from test_pretrained import bert
-from tiny_models import IDS, decoder, logits
+from test_pretrained import bert, resnet
+from tiny_models import IDS, decoder, error, logits
 from transformers import AutoModel, AutoModelForCausalLM
 
 import tilemul as tm
@@ -53,3 +53,17 @@ def test_tensors_that_only_another_class_uses_are_kept(run, tmp_path):  # noqa: 
     torch.testing.assert_close(
         base(IDS).pooler_output, model.bert(IDS).pooler_output, atol=0.1, rtol=0
     )
+
+
+def test_spare_tensors_under_old_names_or_numbered_ones(run):  # noqa: F811
+    (model := bert(transformers.BertForMaskedLM)).config.save_pretrained("old")
+    state = {x.replace("Norm.weight", "Norm.gamma"): y for x, y in model.state_dict().items()}
+    torch.save(state, "old/pytorch_model.bin")
+    run("pack old a --format bfloat16")
+    assert error(logits(type(model).from_pretrained("a")), logits(model)) < 0.02
+
+    (model := resnet(transformers.ResNetForImageClassification)).save_pretrained("numbered")
+    model.config.architectures = None
+    model.config.save_pretrained("numbered")
+    run("pack numbered b")
+    assert tm.load("b")["classifier.1.weight"].tolist() == model.classifier[1].weight.tolist()

@@ -40,6 +40,10 @@ def bert(kind, **changes):
     )
 
 
+def resnet(kind):
+    return kind(transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1]))
+
+
 def edit_config(folder, **changes):
     file = folder / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
@@ -127,6 +131,12 @@ def test_a_new_head_stays_in_floats_and_trains(tmp_path):
         assert model.classifier.weight.grad.shape == (5, 32)
 
 
+def test_a_new_head_of_numbered_modules(tmp_path):
+    resnet(transformers.ResNetModel).save_pretrained(tmp_path)
+    model = load(tmp_path, kind=transformers.ResNetForImageClassification)
+    assert summary(model).swapped["classifier.1"] == "float32"
+
+
 def test_what_is_saved_is_the_model_as_it_is_now(floats):
     model = load(floats, None, None, ["model.layers.0"])
     accelerate(model, "int4", "int8", ["model.layers.1"], calibrate=logits)
@@ -138,6 +148,38 @@ def test_what_is_saved_is_the_model_as_it_is_now(floats):
     assert summary(again).swapped == summary(model).swapped
     assert torch.equal(logits(again), wanted)
     assert torch.equal(logits(model), wanted)
+
+
+@pytest.mark.parametrize("variant", [None, "small"])
+def test_shards_and_a_single_file_replace_each_other(floats, tmp_path, variant):
+    model, folder = load(floats, "int4"), tmp_path / "out"
+    for size in ("1GB", "5KB", "1GB"):
+        model.model.norm.weight.data += 1
+        model.save_pretrained(folder, max_shard_size=size, variant=variant)
+        again = AutoModelForCausalLM.from_pretrained(folder, variant=variant)
+        assert torch.equal(logits(again), logits(model))
+        assert tm.load(folder)["model.norm.weight"].tolist() == model.model.norm.weight.tolist()
+
+
+def test_another_state_dict_is_refused(floats, tmp_path):
+    state = (model := load(floats)).state_dict()
+    with pytest.raises(ValueError, match=f"state_dict.*{QUERY}"):
+        model.save_pretrained(tmp_path / "out", state_dict=state | {QUERY: state[QUERY] * 2})
+    assert not (tmp_path / "out").exists()
+    model.save_pretrained(tmp_path / "out", state_dict=state)
+    assert tm.load(tmp_path / "out")[QUERY].format == "int8"
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_is_saved_as_an_ordinary_one(saved, tmp_path):
+    peft = pytest.importorskip("peft")
+    model, again = (AutoModelForCausalLM.from_pretrained(saved) for _ in range(2))
+    model.add_adapter(peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    assert not model.get_parameter(QUERY).held.floats
+    assert all(type(x) is np.ndarray for x in tm.load(tmp_path / "adapter").values())
+    again.load_adapter(str(tmp_path / "adapter"))
+    assert error(logits(again), logits(model)) < 0.02  # the head comes back as floats
 
 
 def test_a_saved_model_takes_another_precision_and_compiles(saved):
@@ -276,6 +318,7 @@ def test_a_shard_of_another_model_and_a_later_version(floats, tmp_path):
         ({"weights": "int3"}, "int3"),
         ({"precision": "fast"}, "precision"),
         ({"weights": "bfloat16", "group": 32}, "group"),
+        ({"weights": {"": "int4"}, "group": 0}, "group must"),
         ({"skip": ["lm_haed"]}, "lm_head"),
         ({"weights": {"model.norm": "int8"}}, "nothing can be swapped"),
     ],

@@ -264,3 +264,11 @@ def test_a_padded_prompt_makes_nothing_square(kind):
 def test_a_pickled_model_generates_for_itself():
     twin = pickle.loads(pickle.dumps(pair("llama")[0]))
     assert twin.generate.module is twin.forward.module is twin
+
+
+def test_a_compiled_model_is_calibrated_by_generating():
+    """Dynamo is switched off meanwhile."""
+    models = [copy.deepcopy(x) for x in pair("llama")]
+    for model in models:
+        accelerate(model, "int4", calibrate=lambda m: m.generate(**PADDED, max_new_tokens=12))
+    assert_close(*(x.lm_head.weight.data for x in models))

@@ -178,6 +178,7 @@ def test_errors_leave_the_model_as_it_was(monkeypatch):
         ("int4", [], TypeError, "calibrate must be a function"),
         ("int4", lambda _: 1 / 0, ZeroDivisionError, "zero"),
         ("int4", lambda m: list(map(m, batches)), ValueError, "not an iterator"),
+        ("int4", lambda m: map(m, batches), TypeError, "has not run the model"),
         ("bfloat16", print, ValueError, "no effect"),
         ({"a": tm.pack(B, "int4")}, print, ValueError, "only formats"),
     ]:

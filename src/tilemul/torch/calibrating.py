@@ -113,7 +113,13 @@ def calibrations(
                 for module in filter(_can_watch, dict.fromkeys(layers[key])):
                     hook = partial(run.watch, key)
                     stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-            calibrate(model)
+            result = calibrate(model)
+        if not run.grams and isinstance(result, Iterator):
+            raise TypeError(
+                f"calibrate returned a {type(result).__name__}, and has not run the model; "
+                "use a list or a loop"
+            )
+        del result  # which may be all the model's outputs
         if not run.grams and not is_first:
             raise ValueError(
                 "this model is too large to calibrate at once, and calibrate did not run it when "

@@ -11,7 +11,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .. import pickles
 from ..core.dtypes import FLOAT32
 from ..dispatch.request import check_precision
-from ..weights.codes import format_name
+from ..weights.codes import format_name, group_size
 from ..weights.pack import PACK_FORMATS, describe
 from ..weights.packed import Packed
 
@@ -32,7 +32,9 @@ class TilemulConfig(QuantizationConfigMixin):
 
     Args:
         weights: A format, such as "int4"; or a mapping from modules' names to formats.
-        precision, skip, compile: As for `tilemul.torch.accelerate`.
+        precision: As for `tilemul.torch.accelerate`, but by default activations are rounded to
+            int8. None leaves them as they are.
+        skip, compile: As for `tilemul.torch.accelerate`.
         group: As for `tilemul.pack`.
     """
 
@@ -51,6 +53,7 @@ class TilemulConfig(QuantizationConfigMixin):
         check_precision(precision)
         if isinstance(weights, Mapping):
             weights = {name: named(format) for name, format in weights.items()}
+            group_size(group, 1)
         else:
             describe((1, 1), FLOAT32, weights := named(weights), group)
         self.quant_method, self.weights, self.group = METHOD, weights, group and int(group)

@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import rename_source_key
+from transformers.modeling_utils import load_state_dict
 
 from ..files.checkpoints import (
     Outcome,
@@ -25,7 +28,7 @@ from ..torch.parameter import PackedWeight
 from ..weights.packed import Packed
 from ..weights.transfer import on_host
 from .config import METHOD, TilemulConfig
-from .loading import IN_A_LAYER
+from .loading import is_in_a_layer, steps_of
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|gguf|h5|msgpack|onnx|ot|pth?|tflite)(\.index.*\.json)?"
@@ -87,13 +90,24 @@ def _loaded(source: Path, recipe: Recipe, progress: Progress) -> tuple[Any, list
         model, facts = kind.from_pretrained(
             source, quantization_config=packing, output_loading_info=True
         )
-    # Such as BERT's pooler, which another class of model may want.
-    spare = [x for x in facts["unexpected_keys"] if not IN_A_LAYER.search(x)]
-    if spare and any(source.glob("*.safetensors")):
-        with Snapshot() as snapshot:
-            stored = (x for part in parts_of(snapshot, source) for x in part.tensors.items())
-            model.hf_quantizer.spare = {name: x.read() for name, x in stored if name in spare}
+    if unused := {x for x in facts["unexpected_keys"] if not is_in_a_layer(model, x)}:
+        model.hf_quantizer.spare = _spare(source, model, unused)
     return model, [_outcome(name, x, squares.get(name)) for name, x in model.named_parameters()]
+
+
+def _spare(source: Path, model: Any, unused: set[str]) -> dict[str, Any]:
+    """Such as BERT's pooler, which another class of model may want."""
+    renamings = steps_of(get_model_conversion_mapping(model))[0]
+
+    def is_unused(name: str) -> bool:
+        return rename_source_key(name, renamings, [])[0] in unused
+
+    if not any(source.glob("*.safetensors")):
+        files = (load_state_dict(str(x)) for x in source.glob("pytorch_model*.bin"))
+        return {name: x.clone() for file in files for name, x in file.items() if is_unused(name)}
+    with Snapshot() as snapshot:
+        stored = (x for part in parts_of(snapshot, source) for x in part.tensors.items())
+        return {name: x.read() for name, x in stored if is_unused(name)}
 
 
 def _outcome(name: str, weight: Any, squares: Any) -> Outcome:

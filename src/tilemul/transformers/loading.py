@@ -33,7 +33,11 @@ from ..weights.quantise import QUANTISERS
 from . import stacks
 from .config import TilemulConfig
 
-IN_A_LAYER = re.compile(r"\.\d+\.")  # a head may be new or left out, but never one of these
+
+def is_in_a_layer(model: Any, name: str) -> bool:
+    """A head may be new or left out, though its own modules be numbered, but never one of these."""
+    child = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
+    return child in model.base_model._modules and bool(re.search(r"\.\d+\.", name))
 
 
 def check_shape(shape: tuple[int, ...], form: Form) -> None:
@@ -109,7 +113,7 @@ class Loading(ConversionOps):
         for name, stored in part.tensors.items():
             own, is_converted = self._renamed(name)
             if own not in self.expected:
-                if self._is_strict and IN_A_LAYER.search(name):
+                if self._is_strict and is_in_a_layer(self.model, own):
                     with blaming(part.path, name):
                         raise ValueError("the model that config.json describes has no such tensor")
                 continue
@@ -215,7 +219,7 @@ class Loading(ConversionOps):
             if type(tensor) is PackedWeight:
                 continue
             if name in self.missing:
-                is_needed = self._is_strict or (self.wants(name) and IN_A_LAYER.search(name))
+                is_needed = self._is_strict or (self.wants(name) and is_in_a_layer(self.model, name))
                 if is_needed and not re.search(ignored, name):
                     with self._blaming(name):
                         raise ValueError("the model needs it, and the checkpoint lacks it")

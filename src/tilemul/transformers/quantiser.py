@@ -1,6 +1,7 @@
 """The hooks that `from_pretrained` and `save_pretrained` call."""
 
 from functools import wraps
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,8 @@ class Quantiser(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is taken from these
+            return model.state_dict(keep_vars=True), {}
         self.quantization_config = saving.config_of(model, self.quantization_config)
         model.config.quantization_config = self.quantization_config
         return saving.state_of(model, self.spare)
@@ -84,4 +87,18 @@ def _footprint(self: Any, *arguments: Any, **named: Any) -> int:
     return int(_footprint_in_floats(self, *arguments, **named) - saved)
 
 
-PreTrainedModel.get_memory_footprint = _footprint
+@wraps(_transformers_save := PreTrainedModel.save_pretrained)
+def _save(self: Any, *arguments: Any, **named: Any) -> Any:
+    # The quantiser is told neither what the caller gave, nor when the files are written.
+    if type(getattr(self, "hf_quantizer", None)) is not Quantiser:
+        return _transformers_save(self, *arguments, **named)
+    given = signature(_transformers_save).bind(self, *arguments, **named).arguments
+    saving.check_state(self, given.get("state_dict") or {})
+    result = _transformers_save(self, *arguments, **named)
+    is_writer = self.should_save_on_this_rank(given.get("is_main_process", True))
+    if is_writer and not getattr(self, "_hf_peft_config_loaded", False):
+        saving.remove_outdated(Path(given["save_directory"]), given.get("variant"))
+    return result
+
+
+PreTrainedModel.get_memory_footprint, PreTrainedModel.save_pretrained = _footprint, _save

@@ -2,6 +2,7 @@
 
 import copy
 from itertools import chain
+from pathlib import Path
 from statistics import mode
 from typing import Any
 
@@ -37,6 +38,26 @@ def state_of(model: Any, spare: dict[str, Any]) -> tuple[dict[str, Any], dict[st
     values = ((name, _value(x)) for name, x in tensors.items() if name not in unsaved)
     arrays, metadata = pretrained.flattened(chain(values, spare.items()))
     return {name: as_tensor(x) for name, x in arrays.items()}, metadata
+
+
+def check_state(model: Any, given: dict[str, Any]) -> None:
+    """Transformers drops the `state_dict` that it is given for a quantised model."""
+    own = model.state_dict(keep_vars=True)
+    for name, tensor in given.items():
+        if name not in own or not own[name].equal(tensor.to(own[name].device)):
+            raise ValueError(
+                f"state_dict has other values for {name!r} than the model, and a packed model is "
+                "saved as it is; call load_state_dict first"
+            )
+
+
+def remove_outdated(folder: Path, variant: str | None) -> None:
+    """Of an earlier save, Transformers removes only the shards. It would then load an old single
+    file in place of new shards; and beside a new single file, an old index names nothing."""
+    suffix = "" if variant is None else f".{variant}"
+    is_sharded = any(folder.glob(f"model{suffix}-00001-of-?????.safetensors"))
+    name = f"model{suffix}.safetensors" if is_sharded else f"model.safetensors.index{suffix}.json"
+    (folder / name).unlink(missing_ok=True)
 
 
 def _value(tensor: Any) -> Any:

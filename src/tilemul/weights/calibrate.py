@@ -66,6 +66,7 @@ class Inputs:
             if len(self._marks) < _MOST_ROWS:
                 self._marks = np.union1d(self._marks, np.einsum("mk,k->m", rows, self._mixer))
 
+    @np.errstate(all="ignore")
     def calibration(self) -> Calibration | None:
         """None if they say too little to go by."""
         k, squares = len(self.gram), self.gram.diagonal().astype(np.float64)
