@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from test_cli import run  # noqa: F401
-from test_pretrained import bert, resnet
+from test_pretrained import bert, edit_config, resnet
 from tiny_models import IDS, decoder, error, logits
 from transformers import AutoModel, AutoModelForCausalLM
 
@@ -40,6 +40,8 @@ def test_a_models_folder_becomes_a_packed_one(run, tmp_path):  # noqa: F811
     assert "matches no tensor" in run("pack in other --skip nothing", 1)
     assert "'nowhere'" in run("pack in nowhere/other", 1)
     run("pack in one.safetensors")
+    edit_config(tmp_path / "in", hidden_size="wide")
+    assert "config.json" in run("pack in other", 1)
     assert {x.name for x in tmp_path.iterdir()} == {"in", "out", "one.safetensors"}
 
 
@@ -63,7 +65,7 @@ def test_spare_tensors_under_old_names_or_numbered_ones(run):  # noqa: F811
     assert error(logits(type(model).from_pretrained("a")), logits(model)) < 0.02
 
     (model := resnet(transformers.ResNetForImageClassification)).save_pretrained("numbered")
-    model.config.architectures = None
+    model.config.architectures = model.config.quantization_config = None
     model.config.save_pretrained("numbered")
     run("pack numbered b")
     assert tm.load("b")["classifier.1.weight"].tolist() == model.classifier[1].weight.tolist()

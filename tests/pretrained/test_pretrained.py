@@ -161,6 +161,16 @@ def test_shards_and_a_single_file_replace_each_other(floats, tmp_path, variant):
         assert tm.load(folder)["model.norm.weight"].tolist() == model.model.norm.weight.tolist()
 
 
+def test_a_models_base_is_saved_packed_too(floats, tmp_path):
+    model = load(floats, skip=["lm_head"])
+    model.model.save_pretrained(tmp_path / "base")
+    assert torch.equal(AutoModel.from_pretrained(tmp_path / "base")(IDS)[0], model.model(IDS)[0])
+    model.save_pretrained(tmp_path / "whole")
+    assert torch.equal(
+        logits(AutoModelForCausalLM.from_pretrained(tmp_path / "whole")), logits(model)
+    )
+
+
 def test_another_state_dict_is_refused(floats, tmp_path):
     state = (model := load(floats)).state_dict()
     with pytest.raises(ValueError, match=f"state_dict.*{QUERY}"):

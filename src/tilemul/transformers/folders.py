@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import rename_source_key
 from transformers.modeling_utils import load_state_dict
@@ -22,6 +23,7 @@ from ..files.checkpoints import (
     relative,
     squared_error,
 )
+from ..files.common import BadFileError, blaming
 from ..files.shards import parts_of
 from ..files.snapshot import Snapshot
 from ..torch.parameter import PackedWeight
@@ -61,13 +63,14 @@ def quantise(source: Path, target: Path, recipe: Recipe, progress: Progress) -> 
 
 
 def _loaded(source: Path, recipe: Recipe, progress: Progress) -> tuple[Any, list[Outcome]]:
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    if getattr(config, "quantization_config", {}).get("quant_method") == METHOD:
-        raise ValueError(f"{str(source)!r} is packed already")
-    kind = getattr(transformers, (config.architectures or [""])[0], None)
-    kind = kind or transformers.MODEL_MAPPING[type(config)]
-    with torch.device("meta"):
-        tensors = kind(config).state_dict()
+    with blaming(source / "config.json", None, AttributeError, StrictDataclassError):
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        if (getattr(config, "quantization_config", None) or {}).get("quant_method") == METHOD:
+            raise BadFileError(f"{str(source)!r} is packed already")
+        kind = getattr(transformers, (config.architectures or [""])[0], None)
+        kind = kind or transformers.MODEL_MAPPING[type(config)]
+        with torch.device("meta"):
+            tensors = kind(config).state_dict()
 
     skip = {x.rpartition(".")[0] for x in matching(tensors, recipe.skip, "--skip")}
     named = [

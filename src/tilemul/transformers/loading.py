@@ -219,7 +219,9 @@ class Loading(ConversionOps):
             if type(tensor) is PackedWeight:
                 continue
             if name in self.missing:
-                is_needed = self._is_strict or (self.wants(name) and is_in_a_layer(self.model, name))
+                is_needed = self._is_strict or (
+                    self.wants(name) and is_in_a_layer(self.model, name)
+                )
                 if is_needed and not re.search(ignored, name):
                     with self._blaming(name):
                         raise ValueError("the model needs it, and the checkpoint lacks it")

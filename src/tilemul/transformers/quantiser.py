@@ -14,7 +14,7 @@ from ..core.dtypes import FLOAT32
 from ..torch.parameter import PackedWeight
 from ..weights.pack import describe
 from . import saving
-from .config import METHOD
+from .config import METHOD, TilemulConfig
 from .loading import Loading
 
 
@@ -90,6 +90,10 @@ def _footprint(self: Any, *arguments: Any, **named: Any) -> int:
 @wraps(_transformers_save := PreTrainedModel.save_pretrained)
 def _save(self: Any, *arguments: Any, **named: Any) -> Any:
     # The quantiser is told neither what the caller gave, nor when the files are written.
+    config = getattr(self.config, "quantization_config", None)
+    if type(config) is TilemulConfig and not getattr(self, "hf_quantizer", None):
+        # A part of a model, such as its base, whose floats would be rounded again when loaded.
+        self.hf_quantizer, self._weight_conversions = Quantiser(config), []
     if type(getattr(self, "hf_quantizer", None)) is not Quantiser:
         return _transformers_save(self, *arguments, **named)
     given = signature(_transformers_save).bind(self, *arguments, **named).arguments

@@ -44,7 +44,8 @@ def check_state(model: Any, given: dict[str, Any]) -> None:
     """Transformers drops the `state_dict` that it is given for a quantised model."""
     own = model.state_dict(keep_vars=True)
     for name, tensor in given.items():
-        if name not in own or not own[name].equal(tensor.to(own[name].device)):
+        is_alike = name in own and own[name].shape == tensor.shape
+        if not (is_alike and own[name].allclose(tensor.to(own[name]), 0, 0, equal_nan=True)):
             raise ValueError(
                 f"state_dict has other values for {name!r} than the model, and a packed model is "
                 "saved as it is; call load_state_dict first"
