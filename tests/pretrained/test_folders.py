@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 from test_cli import run  # noqa: F401
-from test_pretrained import bert
-from tiny_models import IDS, decoder, logits
+from test_pretrained import bert, edit_config, resnet
+from tiny_models import IDS, decoder, error, logits
 from transformers import AutoModel, AutoModelForCausalLM
 
 import tilemul as tm
@@ -40,6 +40,8 @@ def test_a_models_folder_becomes_a_packed_one(run, tmp_path):  # noqa: F811
     assert "matches no tensor" in run("pack in other --skip nothing", 1)
     assert "'nowhere'" in run("pack in nowhere/other", 1)
     run("pack in one.safetensors")
+    edit_config(tmp_path / "in", hidden_size="wide")
+    assert "config.json" in run("pack in other", 1)
     assert {x.name for x in tmp_path.iterdir()} == {"in", "out", "one.safetensors"}
 
 
@@ -53,3 +55,17 @@ def test_tensors_that_only_another_class_uses_are_kept(run, tmp_path):  # noqa: 
     torch.testing.assert_close(
         base(IDS).pooler_output, model.bert(IDS).pooler_output, atol=0.1, rtol=0
     )
+
+
+def test_spare_tensors_under_old_names_or_numbered_ones(run):  # noqa: F811
+    (model := bert(transformers.BertForMaskedLM)).config.save_pretrained("old")
+    state = {x.replace("Norm.weight", "Norm.gamma"): y for x, y in model.state_dict().items()}
+    torch.save(state, "old/pytorch_model.bin")
+    run("pack old a --format bfloat16")
+    assert error(logits(type(model).from_pretrained("a")), logits(model)) < 0.02
+
+    (model := resnet(transformers.ResNetForImageClassification)).save_pretrained("numbered")
+    model.config.architectures = model.config.quantization_config = None
+    model.config.save_pretrained("numbered")
+    run("pack numbered b")
+    assert tm.load("b")["classifier.1.weight"].tolist() == model.classifier[1].weight.tolist()
