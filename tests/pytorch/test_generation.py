@@ -273,7 +273,7 @@ def test_a_callback_may_change_the_model_between_tokens(monkeypatch):
     tries = calls(monkeypatch, Decoder, "_run")
     with ExitStack() as undo:
         assert_close(*(generate(model, undo) for model in pair("llama")), **NEAR)
-    assert len(tries) == 7  # of which only one had the hook
+    assert len(tries) == 8  # with the hook, only one of the model and one of its base
     monkeypatch.undo()
     assert not same("llama")[0].cache.layers[0].keys.is_contiguous()
 
@@ -349,3 +349,11 @@ def test_a_padded_prompt_makes_nothing_square():
 def test_a_pickled_model_generates_for_itself():
     twin = pickle.loads(pickle.dumps(pair("llama")[0]))
     assert twin.generate.module is twin.forward.module is twin
+
+
+def test_a_compiled_model_is_calibrated_by_generating():
+    """Dynamo is switched off meanwhile."""
+    models = [copy.deepcopy(x) for x in pair("llama")]
+    for model in models:
+        accelerate(model, "int4", calibrate=lambda m: m.generate(**PADDED, max_new_tokens=12))
+    assert_close(*(x.lm_head.weight.data for x in models))
