@@ -25,7 +25,8 @@ class Fallback:
         with NO_FORK:
             from onnx.reference import ReferenceEvaluator  # slow to import
 
-            from .mended import MENDED, by_rule
+            with NO_FORK:
+                from .mended import MENDED, by_rule
 
             inner = by_rule(runner_of) if runner_of and any(graphs_in(op.proto)) else []
             try:

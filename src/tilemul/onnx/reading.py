@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
+from ..system import NO_FORK
 from .model import Model, NodeArg, Operator, graphs_in
 
 MOST_NODES = 200_000  # with those of its inner graphs, and a function's for each call of it
@@ -87,7 +88,8 @@ def _model(name: str, proto: Any, path: Path | None) -> Model:
 
 
 def _inlined(proto: Any) -> Any:
-    from onnx import inliner
+    with NO_FORK:
+        from onnx import inliner
 
     try:
         return inliner.inline_local_functions(proto, convert_version=True)
