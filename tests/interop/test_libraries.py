@@ -141,11 +141,23 @@ def test_nor_is_a_tangent_or_a_trace():
             transform(lambda y: (y + tm.matmul(x, x)).sum())(x.clone())
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_inside_torch_compile():
-    compiled = torch.compile(lambda x: tm.matmul(x + 1, x, activation="relu") * 2, backend="eager")
-    for value in (1.0, 2.0):
-        assert compiled(torch.full((3, 3), value))[0, 0] == 6 * value * (value + 1)
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: tm.matmul(x + 1, x, activation="relu"),
+        lambda x: tm.matmul(x, tm.pack(x, "int8"), precision="int8"),
+        lambda x: tm.topk(x, x, 2, metric="l2")[0],
+        lambda x: tm.einsum("ij,jk,kl", x, x, x),
+        lambda x: tm.attention(x, x, x, causal=True),
+        lambda x: tm.conv1d(x[None], x[None]),
+        lambda x: tm.grouped_matmul(x, x[None], torch.zeros(3, dtype=torch.long)),
+    ],
+)
+def test_inside_torch_compile(call):
+    compiled = torch.compile(call, backend="eager")
+    for start in (1.0, 2.0):
+        x = torch.arange(start, start + 9).view(3, 3)
+        assert torch.equal(compiled(x), call(x))
 
 
 def test_writing_a_saved_tensor_moves_its_version():

@@ -14,6 +14,7 @@ import numpy as np
 from ..core.problem import RESULT
 from ..cpu.runtime import pool
 from ..cpu.runtime.entry import TENSORS, Shortcut
+from ..interop.dynamo import untraced
 from ..interop.library import SCALARS
 from ..interop.numpy import NUMPY
 from ..weights.packed import Packed
@@ -58,7 +59,13 @@ def dispatch(
     )  # fmt: skip
     if (result := pool.repeat(*seen)) is not None:
         return result
+    return _in_python(prepare, b, seen)
 
+
+@untraced
+def _in_python(prepare: Preparation, b: Any, seen: tuple[Any, ...]) -> Any:
+    a, _, out, a_zero, _, scale, bias, residual, out_zero = seen[:TENSORS]
+    operation, _, out_dtype, activation, epilogue, precision, b_zero, threads = seen[TENSORS:]
     steps = operation.record(scale, bias, residual, activation, epilogue, out_offset(out_zero))
     rest, a, b, out_dtype, steps = prepare(
         operation, a, b, out_dtype, steps, (a_zero, b_zero), out, precision

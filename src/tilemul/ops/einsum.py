@@ -12,9 +12,11 @@ from ..dispatch.lowering import notation
 from ..dispatch.lowering.contraction import contraction
 from ..dispatch.reduction import simplified
 from ..dispatch.shortcuts import dispatch
+from ..interop.dynamo import untraced
 from ..interop.tensors import read_input
 
 
+@untraced
 def einsum(
     *operands: Any,
     optimize: Any = True,
@@ -71,6 +73,7 @@ def _type_of(x: Any, name: str) -> DType:
     return as_dtype(read_input(x.tensor if type(x) is OutputStore else x, name)[0][1], name)
 
 
+@untraced
 def tensordot(a: Any, b: Any, axes: Any = 2, **as_matmul: Any) -> Any:
     """Sums over a's last `axes` axes and b's first, or over a pair of lists of axes, as
     `numpy.tensordot` does. It takes `einsum`'s keywords."""

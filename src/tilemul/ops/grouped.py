@@ -7,9 +7,11 @@ from ..dispatch.call import perform
 from ..dispatch.lowering.grouped import grouping
 from ..dispatch.tracing import record
 from ..dispatch.zero_points import grouped_corrections, out_offset
+from ..interop.dynamo import untraced
 from ..interop.tensors import read
 
 
+@untraced
 def grouped_matmul(
     a: Any,
     stack: Any,

@@ -9,11 +9,13 @@ from ..core.stores import as_integer
 from ..dispatch import search
 from ..dispatch.call import perform_search
 from ..dispatch.zero_points import read_steps
+from ..interop.dynamo import untraced
 from ..interop.numpy import is_lazy
 from ..interop.tensors import read_input
 from ..system import NO_FORK
 
 
+@untraced
 def topk(
     a: Any,
     b: Any,

@@ -10,6 +10,7 @@ from ..core.dtypes import UINT8, DType
 from ..core.formats import FORMATS, Array, Scheme, Weights
 from ..core.problem import Matrices
 from ..core.stores import as_integer
+from ..interop.dynamo import untraced
 from ..interop.tensors import array_layout
 from . import packed
 from .calibrate import Calibration, Inputs, calibrated
@@ -21,6 +22,7 @@ from .transfer import home_of, on_host
 PACK_FORMATS = (*PLAIN_FORMATS, *QUANTISERS)
 
 
+@untraced
 def pack(
     b: Any, format: Any = None, *, group: int | None = None, activations: Any = None
 ) -> Packed:
@@ -69,6 +71,7 @@ def _matrix(
     return _packed(held, Matrices.of(layout), matrix, lambda run: matrix[:, run], "b", calibration)
 
 
+@untraced
 def pack_filter(w: Any, format: Any = None, *, groups: int = 1, group: int | None = None) -> Packed:
     """Packs a filter (O, I/groups, H, W) for `conv2d`, or (O, I/groups, W) for `conv1d`.
 
