@@ -285,6 +285,7 @@ def test_a_scale_that_float32_rounds_resizes_as_was_meant(places):
     [
         *("Softmax(x)", "LogSoftmax<axis=0>(x)", "Hardmax<axis=-2>(x)"),
         "BatchNormalization(x, each, each, each, each)",
+        "Slice(x, before, before, images, back)",
         "ConvTranspose<group=2>(x, filters, each)",
         'MaxPool<kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_LOWER">(x)',
         "AveragePool<kernel_shape=[3, 2], strides=[3, 1], pads=[0, 0, 0, 1], ceil_mode=1>(x)",
@@ -298,6 +299,7 @@ def test_what_the_reference_gets_wrong_is_mended_within_a_branch_too(step, opset
             else_branch = b () => (float[?, ?, ?, ?] e) {{ e = Neg(x) }}>
     }}"""
     constants = {"each": abs(normal(4)), "filters": normal(4, 2, 2, 2), "images": [1]}
+    constants |= {"before": [-9], "back": [-1]}
     proto = model(text, opset, boxes=np.float32([[0.5, 1, 4, 3]]), **constants)
     agreeing(proto, [{"test": np.array(True), "x": normal(2, 4, 4, 6)}])
 

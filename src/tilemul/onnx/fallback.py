@@ -25,8 +25,7 @@ class Fallback:
         with NO_FORK:
             from onnx.reference import ReferenceEvaluator  # slow to import
 
-            with NO_FORK:
-                from .mended import MENDED, by_rule
+            from .mended import MENDED, by_rule
 
             inner = by_rule(runner_of) if runner_of and any(graphs_in(op.proto)) else []
             try:

@@ -20,6 +20,7 @@ from onnx.reference.ops import (
     op_rnn,
     op_roi_align,
     op_scatternd,
+    op_slice,
     op_softmax,
 )
 
@@ -86,6 +87,18 @@ class ScatterND(op_scatternd.ScatterND):
         result = data.copy()
         result[*np.moveaxis(indices, -1, 0)] = updates
         return (result,)
+
+
+class Slice(op_slice.Slice_10):
+    """Going backwards from before an axis, the reference's misses the first element."""
+
+    op_domain = ""
+
+    def _run(self, data: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+        if steps is not None:
+            sizes = np.array(data.shape, np.int64)[range(np.size(starts)) if axes is None else axes]
+            starts = np.maximum(starts, -sizes)
+        return super()._run(data, starts, ends, axes, steps)
 
 
 class _OverLaterAxes(OpRun):
@@ -200,7 +213,7 @@ class RoiAlign(op_roi_align.RoiAlign):
 
 MENDED = [
     *(BatchNormalization, ConvTranspose, GRU, Hardmax, LogSoftmax, Loop, LSTM),
-    *(Optional, RNN, RoiAlign, ScatterND, Softmax),
+    *(Optional, RNN, RoiAlign, ScatterND, Slice, Softmax),
 ]
 
 
