@@ -133,9 +133,9 @@ class Lowering:
     def _scatter(self, node: Node, inputs: list[Tensor], target: Tensor | None) -> Tensor:
         (whole, indices, values), (axis, in_place) = inputs, node.options
         if not in_place:
-            self.copy(
-                whole, whole := target or self._new(whole.layout.dtype, whole.layout.shape, whole)
-            )
+            copied = target or self._new(whole.layout.dtype, whole.layout.shape, whole)
+            self.copy(whole, copied)
+            whole = copied
         dtype, shape, strides, _ = whole.layout
         if 0 not in values.layout.shape:
             formula = (

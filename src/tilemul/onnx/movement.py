@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
+from ..core.counting import ceil_div
 from ..core.dtypes import INT64
 from ..graph import compose, nodes
 from ..graph.compose import from_start, look_up, positions
@@ -124,7 +125,7 @@ def concatenated(_: Operator, *pieces: Node, axis: int = 1) -> Node:
 @_moving("Split")
 def _split(op: Operator, x: Node, split: Any = None, axis: int = 0, num_outputs: int = 0) -> Any:
     total, count = x.shape[axis := axis_in(len(x.shape), axis)], len(op.outputs)
-    each = -(-total // count)
+    each = ceil_div(total, count)
     sizes = _sizes(split or [*[each] * (count - 1), total - each * (count - 1)])
     check(len(sizes) == count and same(sum(sizes), total), "the parts do not add up to the whole")
     starts = np.cumsum([0, *sizes], dtype=object)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.counting import ceil_div
 from ..core.dtypes import FLOAT32, INT32, UINT8, DType
 from ..core.expression import Expression
 from ..dispatch.zero_points import column_sums, exact_product
@@ -29,7 +30,7 @@ def _spread(x: Node, factors: Node, axis: int, block_size: int) -> Node:
     if not block_size:
         return unsqueezed(shaped(factors, [size]), len(x.shape) - 1 - axis)
     check(block_size > 0, "block_size is negative")
-    factors = shaped(factors, nodes.resized(x.shape, axis, -(-size // block_size)))
+    factors = shaped(factors, nodes.resized(x.shape, axis, ceil_div(size, block_size)))
     return compose.look_up(
         factors, {axis: elementwise("floor_divide", nodes.arange(size), block_size)}
     )

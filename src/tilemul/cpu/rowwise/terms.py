@@ -1,6 +1,5 @@
 """What each term of a formula computes. Bools are held as bits, and narrow floats as float32."""
 
-import math
 from collections.abc import Callable
 from typing import cast
 
@@ -66,10 +65,7 @@ def compute(isa: Isa, operation: str, dtype: DType, values: list[Value]) -> Valu
 
 
 def identity(reduction: str, dtype: DType) -> float:
-    if reduction not in ("max", "min"):
-        return 0
-    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
-    return low if reduction == "max" else high
+    return dtype.worst(largest=reduction == "max") if reduction in ("max", "min") else 0
 
 
 def combine(reduction: str, x: Value, y: Value) -> Value:

@@ -12,11 +12,11 @@ import torch
 from ...core.dtypes import DTYPES, DType
 from ...core.layout import Layout
 from ...cpu import host
-from ...cpu.runtime import pool
 from ...graph.executable import Executable
 from ...graph.nodes import Node, Shape
 from ...graph.plan import Plan
 from ...interop.torch import TORCH
+from .. import operators
 
 _MOST_PLANS = 512
 TYPES: dict[Any, DType] = {
@@ -78,8 +78,9 @@ class Stage:
         except AttributeError:
             raise Outdated from None
         forms = tuple([(x.shape, x.stride(), x.dtype, x.is_cpu) for x in tensors])
-        threads = min(pool.get_num_threads(), torch.get_num_threads())
-        prepared = self.prepared(numbers, forms, kinds, threads, host.isa().name, os.getpid())
+        prepared = self.prepared(
+            numbers, forms, kinds, operators.threads(), host.isa().name, os.getpid()
+        )
         return *prepared, packed, storages
 
     def _prepare(

@@ -106,8 +106,6 @@ class Decoder:
             kind, fields = self._compiled(self._module, named, step.names, held)
         finally:
             _runs.reset(token)
-        if not runs:  # Dynamo is switched off, as it is for calibration
-            return kind, fields
         others = [x for x in named.values() if not isinstance(x, (*_SCALARS, torch.Tensor))]
         replay = Replay(runs[0], tensors, kind, fields, Snapshot(self._module, *others))
         if replay.is_sound:
