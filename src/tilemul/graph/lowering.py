@@ -1,6 +1,7 @@
 """From a fused graph and one call's sizes to a list of launches, with a place for every tensor."""
 
 import math
+import operator
 import struct
 from collections.abc import Callable
 from functools import lru_cache
@@ -33,8 +34,17 @@ class Tensor(NamedTuple):
     offset: int = 0  # from there, in bytes; a number's own bits
 
 
+class Scan(NamedTuple):
+    """Each lane has a slot for each of the body's inputs and outputs, as they lie in turn 0."""
+
+    body: Any  # an `Executable`
+    turns: int
+    layouts: tuple[tuple[Any, ...], ...]
+    paces: tuple[tuple[int, ...], ...]  # bytes, from one turn to the next
+
+
 class Launch(NamedTuple):
-    job: Any  # a `Request` or a `Sweep`
+    job: Any  # a `Request`, a `Sweep` or a `Scan`
     tensors: tuple[Tensor, ...]  # for its program's slots
 
 
@@ -72,8 +82,8 @@ class Lowering:
             tensor = self._scatter(node, inputs, target)
         elif operation == "look_up":
             tensor = self._look_up(inputs[0], inputs[1], target or self._new(node.dtype, shape))
-        elif operation == "grouped":
-            tensor = self._grouped(node.options, inputs, target or self._new(node.dtype, shape))
+        elif operation == "scan":
+            tensor = self._scan(node.options, inputs, target or self._new(node.dtype, shape))
         elif operation == "assemble":
             tensor = target or self._new(node.dtype, shape, *inputs)
             for piece, places in zip(inputs, self.known(node.options), strict=True):
@@ -90,7 +100,7 @@ class Lowering:
         self.buffers.append(buffer := Buffer(size, len(self.launches)))
         return Tensor(MEMORY, layout, buffer)
 
-    def _launch(self, job: Request | Sweep, *tensors: Tensor) -> None:
+    def _launch(self, job: Request | Sweep | Scan, *tensors: Tensor) -> None:
         for tensor in tensors:
             if type(tensor.home) is Buffer:
                 tensor.home.last = len(self.launches)
@@ -177,38 +187,60 @@ class Lowering:
         self._launch(Sweep(formula, shape, (), result.layout, sources), result, indices, table)
         return result
 
-    def _grouped(self, precision: str | None, inputs: list[Tensor], result: Tensor) -> Tensor:
-        a, stack, which = map(self._stored, inputs)
-        forms = [_form(x.kind, x.layout) for x in (a, stack, result, which)]
-        operation = grouping("grouped_matmul", len(which.layout.shape))
-        options = None, None, precision, Expression(), (forms[3],), ("which",)
-        self._launch(Request(operation, *forms[:3], *options), a, stack, result, which)  # type: ignore[call-arg]
-        return result
+    def _scan(self, body: Any, inputs: list[Tensor], history: Tensor) -> Tensor:
+        states, count, length, *_ = history.layout.shape
+        for i, start in enumerate(inputs[:states]):
+            self.copy(start, self._part(history, start.layout.shape, [(0, i, 1), (2, 0, 1)]))
+        if length == 1:
+            return history
+        others, each = [self._stored(x) for x in inputs[states:]], len(body.inputs) - states
+        lanes = [
+            [
+                *(_at(history, i, lane, 0) for i in range(states)),
+                *(_at(x, 0) if x.kind == MEMORY and x.layout.shape[2:] else (x, 0) for x in others[lane * each :][:each]),
+                *(_at(history, i, lane, 1) for i in range(states)),
+            ]
+            for lane in range(count)
+        ]
+        layouts = tuple(tuple(x.layout for x, _ in lane) for lane in lanes)
+        paces = tuple(tuple(pace for _, pace in lane) for lane in lanes)
+        self._launch(Scan(body, length - 1, layouts, paces), *(x for lane in lanes for x, _ in lane))
+        return history
 
     def _contraction(
         self, node: Node, shape: tuple[int, ...], inputs: list[Tensor], target: Tensor | None
     ) -> Tensor:
         settings, precision, expression = node.options
-        settings, is_attention = tuple(map(self.known, settings)), node.operation == "attention"
-        a, b, *rest = inputs = [
-            x if x.kind == NUMBER and i > 1 and not is_attention else self._stored(x)
+        settings, kind = tuple(map(self.known, settings)), node.operation
+        # Attention's and a grouped product's further inputs are operands, and no epilogue's.
+        names = {"attention": ("v", "mask"), "grouped": ("which",)}.get(kind, ())[: len(inputs) - 2]
+        a, b, *rest = [
+            x if x.kind == NUMBER and i > 1 and not names else self._stored(x)
             for i, x in enumerate(inputs)
         ]
         operation: Operation = MATMUL
         order = tuple(range(len(shape)))
-        if is_attention:
+        if kind == "attention":
             operation = attending(*settings, 0.0)
             target = target or self._new(node.dtype, shape, a)
-        elif node.operation == "convolution":  # whose kernels are fastest with channels last
+        elif kind == "grouped":
+            operation = grouping("grouped_matmul", len(rest[0].layout.shape))
+        elif kind == "convolution":  # whose kernels are fastest with channels last
             axes, order = len(shape) - 2, (0, *order[2:], 1)
             operation = convolution(axes, *settings, ("NCW", "NCHW")[axes - 1], 0, f"conv{axes}d")
         result = target or self._buffer(_ordered(node.dtype, shape, order))
-        self._permit_overwriting(result, [] if is_attention else rest, a, b)
-        names = ("v", "mask")[: len(rest)] if is_attention else ("input",) * len(rest)
+        self._permit_overwriting(result, [] if names else rest, a, b)
         forms = [_form(x.kind, x.layout) for x in (a, b, result, *rest)]
-        options = None, None, precision, expression, tuple(forms[3:]), names
+        options = None, None, precision, expression, tuple(forms[3:]), names or ("input",) * len(rest)
         self._launch(Request(operation, *forms[:3], *options), a, b, result, *rest)  # type: ignore[call-arg]
         return result
+
+
+def _at(x: Tensor, *indices: int) -> tuple[Tensor, int]:
+    """With its first axes indexed; and the stride of the last of those."""
+    (dtype, shape, strides, _), n = x.layout, len(indices)
+    offset = x.offset + sum(map(operator.mul, indices, strides))
+    return Tensor(x.kind, Layout(dtype, shape[n:], strides[n:]), x.home, offset), strides[n - 1]
 
 
 _ordered = lru_cache(4096)(Layout.ordered)

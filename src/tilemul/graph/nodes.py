@@ -205,7 +205,8 @@ def product(a: Node, b: Node, precision: str | None = None) -> Node:
 
 def grouped(a: Node, stack: Node, which: Node, precision: str | None = None) -> Node:
     """As `tilemul.grouped_matmul`."""
-    return Node("grouped", (a, stack, which), (*which.shape, stack.shape[-1]), a.dtype, precision)
+    shape = (*which.shape, stack.shape[-1])
+    return Node("grouped", (a, stack, which), shape, a.dtype, Contraction((), precision))
 
 
 def convolution(x: Node, w: Node, shape: Shape, precision: str | None, *settings: Any) -> Node:

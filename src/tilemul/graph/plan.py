@@ -16,9 +16,10 @@ from ..dispatch.engines import CpuLaunch
 from ..dispatch.request import Request
 from .executable import Lowered
 from .joining import Part, hand_over_quantised, merge_products
-from .lowering import Tensor
+from .lowering import Scan, Tensor
 from .memory import Arena, Buffer
 from .programs import planned, quantising
+from .scans import lowered_turn
 
 
 class Plan:
@@ -74,10 +75,14 @@ class Plan:
             start = time.perf_counter()
             failed |= bool(pool.launch(program, *data))
             times.append(time.perf_counter() - start)
-        for (job, (_, b, *_)), seconds in zip(lowered.launches, times, strict=True):
+        for (job, tensors), seconds in zip(lowered.launches, times, strict=True):
+            b, calls = tensors[1], 1
+            if type(job) is Scan:  # which counts as its first product, once for each turn
+                calls, (job, inner) = job.turns * len(job.layouts), lowered_turn(job, 0).launches[0]
+                b = tensors[inner[1].home if isinstance(inner[1].home, int) else 0]
             operands = 0, data[b.home if isinstance(b.home, int) else lowered.slots]
-            for observe in list(observers):
-                observe(_subject(job, self._threads), operands, seconds)
+            for observe in list(observers) * calls:
+                observe(_subject(job, self._threads), operands, seconds / calls)
         return failed
 
 

@@ -17,6 +17,8 @@ from ..dispatch.call import MANY_OPERATIONS
 from ..dispatch.ladder import ladder_for
 from ..dispatch.request import Request
 from ..dispatch.statement import state
+from . import scans
+from .lowering import Scan
 
 
 class Planned(NamedTuple):
@@ -30,6 +32,8 @@ def planned(isa: Isa, job: Any, threads: int) -> Planned:
     if isinstance(job, Sweep):
         plan = lookup.plan if job.sources[-1].kind == PACKED else rowwise.plan
         return Planned(_encoded(isa, plan(isa, job, threads)))
+    if isinstance(job, Scan):
+        return Planned(_encoded(isa, scans.plan(job, threads, partial(planned, isa))))
     if job.packing and (found := ladder_for(job, threads, _contraction)):
         return found[0]._replace(rows=found[1:])
     return _contraction(job, threads, False)
@@ -63,7 +67,9 @@ def _encoded(isa: Isa, program: Program) -> Program:
     """With its kernels compiled and its records as plain words, which are quick to link."""
     address = partial(kernels.address, isa)
     steps = [
-        step._replace(task=address(step.task), record=array("q", encode(step.record, address)))  # type: ignore[arg-type]
+        step
+        if type(step.task) is int
+        else step._replace(task=address(step.task), record=array("q", encode(step.record, address)))  # type: ignore[arg-type]
         for step in program.steps
     ]
     return Program(steps, program.workspace, None, program.derivation)

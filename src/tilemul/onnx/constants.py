@@ -22,7 +22,7 @@ OPAQUE = DType("opaque", "o", 0)  # strings, sequences and the like, which only 
 _NATIVE = {
     x.to_numpy(): x for x in DTYPES.values() if x.kind != "c" and not x.name.startswith("float8")
 }
-_MOST_FOLDED = 256  # elements
+MOST_FOLDED = 256  # elements
 _SAME = np.vectorize(same, [bool])
 _EXACT: dict[str, Callable[..., Any]] = {  # in NumPy as in a kernel
     name: getattr(np, name)
@@ -75,7 +75,7 @@ def is_known(x: Node) -> bool:
 def folded(x: Node) -> Node:
     """For a node whose sources are known: its value, if that is small and can be worked out."""
     try:
-        return x if is_known(x) else constant(evaluated(x, _MOST_FOLDED), x.dtype)
+        return x if is_known(x) else constant(evaluated(x, MOST_FOLDED), x.dtype)
     except Unknown:
         return x
 

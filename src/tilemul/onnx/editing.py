@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-import numpy as np
 from onnx import TensorProto, helper
 
-from .constants import type_of
+from .constants import MOST_FOLDED, OPAQUE, constant, evaluated, type_of
 from .model import Model, Operator
+from .translation import translated
 
 Step = tuple[str, list[str], dict[str, Any]]  # an operator's kind, inputs and attributes
-_OPSETS = {"": 21}  # of the operators that are added
+_MOVES = "Identity", "Transpose", "Slice", "Concat", "Reshape", "Squeeze", "Unsqueeze"
+_OPSETS = {"": 24}  # of the operators that are added
 
 
 class Editor:
@@ -56,15 +57,18 @@ class Editor:
         """Whether it was one of those that exporters leave between a layer and its weights, and
         has become a constant."""
         is_widening = op.kind == "Cast" and op.attributes["to"] == TensorProto.FLOAT
-        if not (is_widening or op.kind in ("Identity", "Transpose")):
+        arrays = [self.constants.get(name) for name in op.reads]
+        if not (is_widening or op.kind in _MOVES) or OPAQUE in map(type_of, arrays):
             return False
-        x = self.constants.get(op.inputs[0])
-        if x is None or x.ndim < 2 or (is_widening and not type_of(x).is_float):
+        if sum(x.size for x in arrays) <= MOST_FOLDED and arrays[0].ndim < 2:
             return False
-        with np.errstate(over="ignore"):
-            x = x.astype(np.float32, copy=False) if is_widening else x
-        self.constants[op.outputs[0]] = (
-            x.transpose(op.attributes.get("perm")) if op.kind == "Transpose" else x
-        )
-        self.release(op.inputs[0])
+        if is_widening and not type_of(arrays[0]).is_float:
+            return False
+        try:
+            (y,) = translated(op, [name and constant(self.constants[name]) for name in op.inputs])
+        except NotImplementedError:
+            return False
+        self.constants[op.outputs[0]] = evaluated(y)
+        for name in op.reads:
+            self.release(name)
         return True

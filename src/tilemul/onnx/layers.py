@@ -8,10 +8,11 @@ from ..core.formats import Array
 from ..graph.nodes import Node
 from ..weights.codes import format_name
 from ..weights.pack import PACK_FORMATS, pack, pack_filter
-from .codes import Dequantised, from_n_bits, on_integers, packed_codes
+from .codes import Dequantised, on_integers, packed_codes
 from .constants import constant, evaluated, holding, type_of
 from .editing import Editor
-from .model import N_BITS, Model, Operator
+from .model import Model, Operator
+from . import microsoft, recurrent
 from .products import phases
 from .quantised import LONGEST_SUM
 from .windows import for_each
@@ -19,7 +20,8 @@ from .windows import for_each
 # Where each kind of layer has its weights.
 _OF_FLOATS = dict.fromkeys(("MatMul", "Gemm", "Conv", "ConvTranspose"), 1)
 _PLACES = _OF_FLOATS | {"MatMulInteger": 1, "ConvInteger": 1, "QLinearMatMul": 3, "QLinearConv": 3}
-_REWRITES = {N_BITS: from_n_bits, "MatMul": on_integers, "Gemm": on_integers, "Conv": on_integers}
+_ON_CODES = "MatMul", "Gemm", "Conv"
+_REWRITES = microsoft.REWRITES | dict.fromkeys(_ON_CODES, on_integers)
 _MOST_GROWTH = 64  # of a transposed convolution's filter, by its strides and dilations
 
 
@@ -45,6 +47,8 @@ def pack_layers(model: Model, weights: Any, precision: str | None, skip: Iterabl
             for part in _REWRITES[op.kind](editor, op) if op.kind in _REWRITES else [op]:
                 if part.kind in _PLACES:
                     _pack(editor, part, format, known)
+                elif part.kind in recurrent.GATES:
+                    _pack_recurrent(editor, part, format)
                 editor.makers |= dict.fromkeys(part.outputs, part)
                 operators.append(part)
         except (ValueError, TypeError) as error:
@@ -61,7 +65,7 @@ def _is_within(op: Operator, scope: str) -> bool:
 def _pack(editor: Editor, op: Operator, format: str | None, known: dict[Any, str]) -> None:
     """`known` has the weights that are packed already, since layers may share them."""
     name, settings, is_filter = op.inputs[_PLACES[op.kind]], op.attributes, "Conv" in op.kind
-    source = Dequantised.of(editor, name) if op.kind in _REWRITES else None
+    source = Dequantised.of(editor, name) if op.kind in _ON_CODES else None
     w: Any = source.codes if source else editor.constants.get(name)
     if w is None or type(w) is Node or not w.size or w.ndim not in ((3, 4) if is_filter else (2,)):
         return
@@ -79,6 +83,18 @@ def _pack(editor: Editor, op: Operator, format: str | None, known: dict[Any, str
     if op.kind == "ConvTranspose":
         settings["kernel_shape"] = list(w.shape[2:])
     editor.release(name)
+
+
+def _pack_recurrent(editor: Editor, op: Operator, format: str | None) -> None:
+    names = op.inputs[1:3]
+    w, r = arrays = [editor.constants.get(name) for name in names]
+    if not all(type_of(x).is_float and x.size for x in arrays) or w.dtype != r.dtype:
+        return
+    op.inputs = [op.inputs[0], "", "", *op.inputs[3:], *[""] * recurrent.MOST_INPUTS][: recurrent.MOST_INPUTS]
+    for x in recurrent.matrices(op, constant(w), constant(r)):
+        op.inputs.append(editor.keep(holding(pack(evaluated(x), format), x.dtype)))
+    for name in names:
+        editor.release(name)
 
 
 def _packed(op: Operator, w: Array, turned: bool, format: str | None) -> Node | None:

@@ -12,12 +12,9 @@ from onnx.reference.op_run import OpRun
 from onnx.reference.ops import (
     op_batch_normalization,
     op_conv_transpose,
-    op_gru,
     op_hardmax,
     op_log_softmax,
     op_loop,
-    op_lstm,
-    op_rnn,
     op_roi_align,
     op_scatternd,
     op_slice,
@@ -25,7 +22,7 @@ from onnx.reference.ops import (
 )
 
 from .model import Model, NodeArg, Operator
-from .rules import check, covers
+from .rules import check
 
 
 def _opset(op: OpRun) -> int:
@@ -123,58 +120,16 @@ class LogSoftmax(_OverLaterAxes, op_log_softmax.LogSoftmax): ...
 class Softmax(_OverLaterAxes, op_softmax.Softmax): ...
 
 
-class _Recurrent(OpRun):
-    """The reference's ignores the sequences' lengths, and the attributes that are refused here."""
+class ZipMap(OpRun):
+    """The reference has none, and scikit-learn's classifiers end in it."""
 
-    op_domain = ""
-    usual: tuple[str, ...]  # activations
+    op_domain = "ai.onnx.ml"
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        covers(self.clip is None and not getattr(self, "input_forget", 0))
-        covers(tuple(self.activations or ()) in ((), self.usual, 2 * self.usual))
+    def run(self, x: Any) -> Any:
+        labels = self.classlabels_strings or np.ravel(self.classlabels_int64s).tolist()
+        return ([dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()],)
 
-    def _run(
-        self,
-        x: Any,
-        w: Any,
-        r: Any,
-        bias: Any = None,
-        lengths: Any = None,
-        *rest: Any,
-        **options: Any,
-    ) -> Any:
-        if lengths is None or np.all(lengths == x.shape[self.layout]):
-            return super()._run(x, w, r, bias, None, *rest, **options)
-        check(not self.layout, "sequences of different lengths need layout 0")
-        steps, batch, _ = x.shape
-        fits = lengths.shape == (batch,) and 0 <= lengths.min() <= lengths.max() <= steps
-        check(fits, "sequence_lens does not fit the input")
-        y, *states = (
-            np.zeros((*lead, len(w), batch, r.shape[-1]), x.dtype) for lead in ([steps], [], [])
-        )
-        for length in np.unique(lengths[lengths > 0]):
-            rows = lengths == length
-            starts = (s if s is None else s[:, rows] for s in rest[:2])
-            part, *ends = super()._run(
-                x[:length, rows], w, r, bias, None, *starts, *rest[2:], **options
-            )
-            y[:length, :, rows] = part
-            for state, end in zip(states, ends, strict=False):
-                state[:, rows] = end
-        return (y, *states)[: self.n_outputs]
-
-
-class GRU(_Recurrent, op_gru.GRU):
-    usual = "Sigmoid", "Tanh"
-
-
-class LSTM(_Recurrent, op_lstm.LSTM):
-    usual = "Sigmoid", "Tanh", "Tanh"
-
-
-class RNN(_Recurrent, op_rnn.RNN_14):
-    usual = ("Tanh",)
+    _run = run
 
 
 class BatchNormalization(op_batch_normalization.BatchNormalization_14):
@@ -212,8 +167,8 @@ class RoiAlign(op_roi_align.RoiAlign):
 
 
 MENDED = [
-    *(BatchNormalization, ConvTranspose, GRU, Hardmax, LogSoftmax, Loop, LSTM),
-    *(Optional, RNN, RoiAlign, ScatterND, Slice, Softmax),
+    *(BatchNormalization, ConvTranspose, Hardmax, LogSoftmax, Loop),
+    *(Optional, RoiAlign, ScatterND, Slice, Softmax, ZipMap),
 ]
 
 
@@ -234,10 +189,11 @@ class _ByRule(OpRun):
         self._runner = self.runner_of(Model(op.name, inputs, outputs, [op], {}, opsets, None))
 
     def _run(self, *inputs: Any, **_: Any) -> Any:
-        return tuple(self._runner.run([np.asarray(inputs[i], order="C") for i in self._places], 1))
+        results = iter(self._runner.run([np.asarray(inputs[i], order="C") for i in self._places], 1))
+        return tuple(next(results) if name else np.empty(0) for name in self.output)
 
 
 def by_rule(runner_of: Callable[[Model], Any]) -> list[type]:
     """For branches and loops. The reference gets these wrong for some attributes."""
-    kinds = "AveragePool", "MaxPool", "Resize"
+    kinds = "AveragePool", "MaxPool", "Resize", "RNN", "GRU", "LSTM"
     return [type(kind, (_ByRule,), {"runner_of": staticmethod(runner_of)}) for kind in kinds]

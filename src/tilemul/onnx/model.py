@@ -10,7 +10,10 @@ from onnx import AttributeProto, defs, helper
 
 from ..core.dtypes import DType
 
-N_BITS = "com.microsoft.MatMulNBits"  # the only operator that the standard does not have
+# What `microsoft.py` rewrites. The last is Microsoft's too, though it names no domain.
+_MICROSOFT = "Gelu FastGelu BiasGelu QuickGelu FusedMatMul MatMulNBits DynamicQuantizeLSTM"
+_MICROSOFT += " SkipLayerNormalization SkipSimplifiedLayerNormalization"
+_REWRITTEN = {*(f"com.microsoft.{x}" for x in _MICROSOFT.split()), "SimplifiedLayerNormalization"}
 # Engines disagree on what any other value of these means.
 _FLAGS = {"keepdims", "noop_with_empty_axes", "ceil_mode", "is_causal", "interleaved"}
 
@@ -83,7 +86,7 @@ class Operator:
         kind = f"{domain}.{node.op_type}" if domain else node.op_type
         schema = schema_of(domain, node.op_type, opsets.get(domain, 0))
         op = cls(node, schema, kind, list(node.input), list(node.output), {})
-        if not schema and kind != N_BITS:
+        if not schema and kind not in _REWRITTEN:
             raise NotImplementedError(f"{op} is not one of ONNX's standard operators")
         for x in node.attribute:
             if (schema and schema.attributes.get(x.name) != x.type) or x.ref_attr_name:
@@ -95,6 +98,8 @@ class Operator:
             op.attributes[x.name] = value.decode(errors="replace") if is_text else value
         if schema:
             op._check_counts(schema)
+        elif not (op.inputs and op.outputs):
+            raise ValueError(f"{op} has the wrong number of inputs or outputs")
         return op
 
     def _check_counts(self, schema: Schema) -> None:

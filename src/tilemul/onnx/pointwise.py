@@ -154,6 +154,11 @@ def _parametric_relu(op: Operator, x: Node, slope: Node) -> Node:
     return _leaky_relu(op, x, fitted(slope, x.shape))
 
 
+@rule("ThresholdedRelu")
+def _thresholded_relu(_: Operator, x: Node, alpha: float = 1.0) -> Node:
+    return elementwise("where", elementwise("greater", x, alpha), x, 0)
+
+
 @rule("Elu")
 def _elu(_: Operator, x: Node, alpha: float = 1.0) -> Node:
     return elementwise("where", is_negative(x), elementwise("expm1", x) * alpha, x)

@@ -4,15 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ..core.counting import ceil_div
 from ..graph import compose, nodes
 from ..graph.compose import unsqueezed
 from ..graph.nodes import Node, permute, reshape
-from .constants import is_packed
+from .constants import constant, is_packed
 from .model import Operator
-from .rules import alike, check, covers, fitted, rule, shaped
+from .rules import alike, check, covers, fitted, rule, shaped, value
 from .sizes import same
 from .windows import for_each, shared_out, windows
+
+_LONGEST_FRAME = 4096  # of a Fourier transform that runs as a product
 
 
 def matrices(a: Node, b: Node) -> tuple[Node, Node, tuple[Any, ...]]:
@@ -33,11 +37,20 @@ def _precision(op: Operator, b: Node) -> str | None:
     return "bfloat16" if len(b.shape) > 2 else None
 
 
-@rule("MatMul")
-def _matmul(op: Operator, a: Node, b: Node) -> Node:
+def multiplied(op: Operator, a: Node, b: Node) -> Node:
     covers(a.dtype.is_float)
     a, b, shape = matrices(a, b)
     return reshape(nodes.product(a, b, _precision(op, b)), shape)
+
+
+@rule("MatMul")
+def _matmul(
+    op: Operator, a: Node, b: Node, alpha: float = 1, transA: int = 0, transB: int = 0
+) -> Node:
+    """Only Microsoft's `FusedMatMul` has these attributes."""
+    a, b = (nodes.transpose(x) if turns and x.shape[1:] else x for x, turns in ((a, transA), (b, transB)))
+    y = multiplied(op, a, b)
+    return y if alpha == 1 else y * alpha
 
 
 @rule("Gemm")
@@ -52,8 +65,7 @@ def _gemm(
     transB: int = 0,
 ) -> Node:
     check(len(b.shape) == 2 and (len(a.shape) == 2 or op.version >= 29), "an operand is no matrix")
-    a, b = nodes.transpose(a) if transA and a.shape[1:] else a, nodes.transpose(b) if transB else b
-    y = _matmul(op, a, b) * alpha
+    y = _matmul(op, a, b, alpha, transA, transB)
     return y + fitted(c, y.shape) * beta if c and beta else y
 
 
@@ -75,10 +87,27 @@ def _einsum(op: Operator, *operands: Node, equation: str) -> Node:
         return reshape(ordered, [math.prod(map(sizes.__getitem__, group)) for group in groups])
 
     lead, labels = [[x] for x in batch], batch + rows + columns
-    y = _matmul(
+    y = multiplied(
         op, grouped(a, first, *lead, rows, depth), grouped(b, second, *lead, depth, columns)
     )
     return permute(reshape(y, [sizes[x] for x in labels]), map(labels.index, result))
+
+
+@rule("STFT")
+def _short_time_fourier_transform(
+    op: Operator, x: Node, step: Node, window: Any = None, length: Any = None, onesided: int = 1
+) -> Node:
+    """Of a real signal, which ONNX Runtime also takes without its last axis."""
+    check(len(x.shape) in (2, 3), "the signal needs three axes")
+    covers(same(math.prod(x.shape[2:]), 1))
+    size = int(value(length) if length else math.prod(window.shape) if window else x.shape[1])
+    check(0 < size <= x.shape[1] and (hop := int(value(step))) > 0, "no frame fits the signal")
+    covers(size <= _LONGEST_FRAME)
+    frames = nodes.windows(reshape(x, x.shape[:2]), 1, (x.shape[1] - size) // hop + 1, size, hop)
+    waves = (np.fft.rfft if onesided else np.fft.fft)(np.eye(size, dtype=x.dtype.to_numpy()))
+    basis = constant(np.ascontiguousarray(waves).view(x.dtype.to_numpy()))
+    y = nodes.product(frames * shaped(window, [size]) if window else frames, basis)
+    return reshape(y, (*y.shape[:2], waves.shape[1], 2))
 
 
 def convolved(

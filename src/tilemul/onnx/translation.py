@@ -16,7 +16,7 @@ from ..core.dtypes import DType
 from ..graph import nodes
 from ..graph.compose import wide
 from ..graph.nodes import Node, Shape
-from . import attention, movement, pointwise, products, quantised, reductions, resizing  # noqa: F401  # they fill RULES
+from . import attention, classical, movement, pointwise, products, quantised, recurrent, reductions, resizing  # noqa: F401  # they fill RULES
 from .constants import OPAQUE, Unknown, constant, folded, is_known, is_packed
 from .model import Operator, type_name
 from .rules import MOST_AXES, RULES, Rule, check
@@ -63,7 +63,7 @@ class Translation:
         while place < len(operators):
             op = operators[place]
             try:
-                results = _translated(op, [x and (looked.get(x) or self[x]) for x in op.inputs])
+                results = translated(op, [x and (looked.get(x) or self[x]) for x in op.inputs])
             except NotImplementedError:
                 return Stop(place)
             except Unknown as unknown:
@@ -98,7 +98,7 @@ def numbers_in(array: Any) -> list[int]:
     return [1, *flat.view(f"i{array.itemsize}").tolist()]
 
 
-def _translated(op: Operator, arguments: list[Any]) -> tuple[Node, ...]:
+def translated(op: Operator, arguments: list[Any]) -> tuple[Node, ...]:
     inputs = [x or None for x in arguments]
     rule, given = RULES.get(op.kind), [x for x in inputs if x]
     if not rule or any(x.dtype == OPAQUE for x in given):
