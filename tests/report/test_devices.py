@@ -29,9 +29,15 @@ def test_this_cpu_comes_first_and_is_measured():
     assert pickle.loads(pickle.dumps(cpu)) == cpu == tm.devices()[0]
 
 
-def test_another_process_reads_the_figures_from_the_cache(tmp_path):
-    code = "import tilemul as tm; print(tm.devices()[0].peak_tops)"
-    assert len({python(code, TILEMUL_CACHE_DIR=str(tmp_path)) for _ in range(2)}) == 1
+@pytest.mark.parametrize(("cores_had", "measurements"), [(10**6, 1), (0, 2)], ids=["idle", "busy"])
+def test_figures_are_kept_for_other_processes_unless_the_machine_was_busy(
+    tmp_path, cores_had, measurements
+):
+    code = f"import time; time.process_time = lambda: {cores_had} * time.perf_counter()\n"
+    code += (
+        "import tilemul as tm; print(tm.devices()[0].peak_tops)"
+    )
+    assert len({python(code, TILEMUL_CACHE_DIR=str(tmp_path)) for _ in range(2)}) == measurements
 
 
 def test_generations():

@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,6 +71,7 @@ class Case(NamedTuple):
     def operations(self) -> int:
         return 2 * self.batch * self.m * self.k * self.n
 
+    @lru_cache(1)  # noqa: B019  # the check needs it again
     def data(self) -> tuple[Array, Array, Array]:
         """a and b, each a transposed view where the case says so, and a bias."""
         rng, dtype = np.random.default_rng(0), DTYPES["float32" if self.format else self.dtype]

@@ -46,10 +46,10 @@ class Text(NamedTuple):
         return float((result != self.tokens(self.prompt, self.prompt + self.copies)).mean())
 
 
+_BOTH = (128,), (1024,), (16, 32), (16, 32, 8)
 TEXTS = [
-    Text(group, *sizes)
-    for group in ("smollm", "llama")
-    for sizes in ((128,), (1024,), (4096,), (16, 32), (16, 32, 8), (4000, 32))
+    *(Text("smollm", *sizes) for sizes in (*_BOTH, (4096,), (4000, 32))),
+    *(Text("llama", *sizes) for sizes in (*_BOTH, (1000, 32))),
 ]
 
 

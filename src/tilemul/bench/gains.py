@@ -30,18 +30,26 @@ WORK = {
 _TYPES = {"w8a8": "int8 weights", "w4a8": "int4 weights", "tf32": "Winograd's method"}
 
 
-def mean_ratio(results: list[Result]) -> float | None:
+def mean_by_class(ratios: Iterable[tuple[str, float | None]]) -> float | None:
     """Geometric. Each class weighs the same, however many cases it has. None if no peer ran."""
     classes: dict[str, list[float]] = {}
-    for x in results:
-        if x.ratio:
-            classes.setdefault(x.case.group, []).append(x.ratio)
+    for group, ratio in ratios:
+        if ratio:
+            classes.setdefault(group, []).append(ratio)
     return geometric_mean(map(geometric_mean, classes.values())) if classes else None
+
+
+def mean_ratio(results: list[Result]) -> float | None:
+    return mean_by_class((x.case.group, x.ratio) for x in results)
+
+
+def label(suite: str, dtype: str) -> str:
+    return f"{WORK[suite]}, {_TYPES.get(dtype, dtype)}"
 
 
 def gains(results: Iterable[tuple[Heat, list[Result]]]) -> list[tuple[str, float]]:
     return [
-        (f"{WORK[heat.suite]}, {_TYPES.get(heat.dtype, heat.dtype)}", ratio)
+        (label(heat.suite, heat.dtype), ratio)
         for heat, each in results
         if (ratio := mean_ratio(each))
     ]

@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ _CHAINS = 12  # more than any core's latency times its rate
 _TURNS = 20_000
 _TASKS_A_THREAD = 20
 _SECONDS = 0.04  # for each figure
+_FAIR_SHARE = 0.8  # of the cores' time. With less the machine was busy, and figures are not kept.
 # Several streams are faster than one. Memory serves long ones best; a cache holds short ones.
 _FAR, _NEAR = (ReadKernel(streams=8, length=(size << 10) - 64) for size in (256, 16))
 
@@ -50,19 +51,16 @@ class Limits(NamedTuple):
         return self.rate(fma) / (2 * self.isa.lanes(FLOAT32) * fma.rate * self.threads)
 
 
+_known: dict[tuple[Isa, int], Limits] = {}
+
+
 def limits(again: bool = False) -> Limits:
     """For the threads that a call may use. Measured once, and kept in the kernel cache."""
     isa, threads = host.isa(), min(pool.get_num_threads(), system.usable_cores())
-    if again:
-        _limits.cache_clear()
-        _measure(isa, threads)
-    return _limits(isa, threads)
-
-
-@cache
-def _limits(isa: Isa, threads: int) -> Limits:
-    kept = disk.fetch(_key(isa, threads))
-    return Limits(isa, threads, *json.loads(kept or _measure(isa, threads)))
+    if again or (isa, threads) not in _known:
+        kept = None if again else disk.fetch(_key(isa, threads))
+        _known[isa, threads] = Limits(isa, threads, *json.loads(kept or _measure(isa, threads)))
+    return _known[isa, threads]
 
 
 def _key(isa: Isa, threads: int) -> str:
@@ -76,11 +74,13 @@ def _measure(isa: Isa, threads: int) -> bytes:
     sizes = [level2 // 2, *(level2 << i for i in range(1, 7) if level2 << i < far // 2), far]
     jobs = [_arithmetic(isa, row, threads) for row in isa.instructions]
     jobs += [_reader(isa, memory[:size], threads) for size in sizes]
+    start, used = time.perf_counter(), time.process_time()
     # In turns, so that a busy moment spoils no figure.
     turns = [[amount / _best(job, _SECONDS / 4) for job, amount in jobs] for _ in range(4)]
     best, count = list(map(max, *turns)), len(isa.instructions)
     figures = json.dumps([best[:count], sizes, best[count:]]).encode()
-    disk.keep(_key(isa, threads), figures)
+    if time.process_time() - used > _FAIR_SHARE * threads * (time.perf_counter() - start):
+        disk.keep(_key(isa, threads), figures)
     return figures
 
 
