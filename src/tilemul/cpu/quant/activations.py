@@ -96,8 +96,10 @@ class QuantiseKernel(NamedTuple):
             return x.intrinsic("smax", y)
 
         sizes = [to_one_vector(whole(row).view(I32) & 0x7FFFFFFF, larger) for row in rows]
-        size = fold_lanes(sizes, larger).view(F32).at_least(_LEAST_SIZE)
-        (block + SCALES).store(size * (1 / 127))
+        largest = fold_lanes(sizes, larger).view(F32)
+        size = largest.at_least(_LEAST_SIZE)
+        # A block of zeros, such as padding, must not get a subnormal scale: those multiply slowly.
+        (block + SCALES).store(largest.equals(0).select(0, size) * (1 / 127))
         inverses = function.reserve(size.type)
         inverses.store(127 / size)
         inverses = inverses.pinned()  # so that loads broadcast them
