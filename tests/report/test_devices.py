@@ -34,9 +34,7 @@ def test_figures_are_kept_for_other_processes_unless_the_machine_was_busy(
     tmp_path, cores_had, measurements
 ):
     code = f"import time; time.process_time = lambda: {cores_had} * time.perf_counter()\n"
-    code += (
-        "import tilemul as tm; print(tm.devices()[0].peak_tops)"
-    )
+    code += "import tilemul as tm; print(tm.devices()[0].peak_tops)"
     assert len({python(code, TILEMUL_CACHE_DIR=str(tmp_path)) for _ in range(2)}) == measurements
 
 

@@ -1,5 +1,6 @@
 """Figures that are held against the hardware or against NumPy, not against a field of peers."""
 
+import random
 import timeit
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -9,10 +10,12 @@ import numpy as np
 
 from ..cpu.peak import limits as peak
 from ..ops.matmul import matmul
+from ..report.explain import explain
 from ..report.text import duration
 from ..weights.pack import pack
-from .cases import BEYOND_CACHE
+from .cases import BEYOND_CACHE, STANDARD, drawn
 from .overheads import figures
+from .race import best_time
 
 _SIZE = 4096
 FORMATS = (None, "bfloat16", "float16", "float8_e4m3fn", "int8", "int4", "mxfp4")
@@ -55,6 +58,19 @@ def wide_integers() -> Iterator[tuple[str, ...]]:
         yield dtype, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.0f}", f"{theirs / ours:.0f}"
 
 
+def forecasts(draws: int = 2) -> Iterator[tuple[str, ...]]:
+    """How far off `explain`'s time is for products of drawn shapes: the median, and the 90th
+    percentile."""
+    rng = random.Random(0)
+    for dtype in ("float32", "bfloat16", "int8"):
+        errors = []
+        for case in STANDARD * draws:
+            a, b, _ = drawn(case._replace(dtype=dtype), rng).data()
+            matmul(a, b)  # which may compile
+            errors.append(abs(explain(a, b).seconds / best_time(partial(matmul, a, b)) - 1))
+        yield dtype, *(f"{x:.0%}" for x in np.percentile(errors, [50, 90]))
+
+
 def tables() -> list[tuple[str, str, Sequence[tuple[str, ...]]]]:
     """Each one's title, columns and rows."""
     overheads = [(what, duration(seconds)) for what, seconds in figures()]
@@ -62,5 +78,6 @@ def tables() -> list[tuple[str, str, Sequence[tuple[str, ...]]]]:
     return [
         ("Weights from memory", columns, list(streaming())),
         ("Wide integers", "type,ms,NumPy ms,ratio", list(wide_integers())),
+        ("Errors of forecasts", "type,median,90th percentile", list(forecasts())),
         ("Overheads", "what,time", overheads),
     ]

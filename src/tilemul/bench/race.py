@@ -154,7 +154,7 @@ def _serve(name: str, set_up: Callable[[Any, int], Prepared], threads: int, pipe
                 continue
             pipe.send(error if error <= case.tolerance else "wrong")
         elif message == "time":
-            seconds = _best_time(call) / case.copies
+            seconds = best_time(call) / case.copies
             if case.operations > 1e7:
                 rates[case.dtype] = max(rates.get(case.dtype, 0), case.operations / seconds)
             pipe.send(seconds)
@@ -177,7 +177,7 @@ def _profiled(call: Any, copies: int) -> Entry:
     )
 
 
-def _best_time(call: Any) -> float:
+def best_time(call: Any) -> float:
     """The mean over the best of some runs of a few milliseconds; the first ones warm up."""
     timer, number, best = timeit.Timer(call), 1, float("inf")
     start, runs = time.perf_counter(), 0
