@@ -16,7 +16,6 @@ from tilemul.graph.executable import Executable
 from tilemul.graph.memory import Buffer, place
 from tilemul.graph.nodes import elementwise, given, in_order, product, reduce
 from tilemul.graph.plan import Plan
-from tilemul.graph.programs import quantising
 from tilemul.graph.views import following, viewed
 
 
@@ -175,7 +174,7 @@ def test_a_result_follows_its_largest_input():
     assert following(FLOAT32, last.shape, Layout.contiguous(FLOAT32, (3, 1, 1)), last) == last
 
 
-def encoder_parts(rows, chained=False):
+def encoder_parts(rows, chained=False, hands_over=False):
     """A norm and three int8 products of it, with what is needed to join their launches."""
     rng = np.random.default_rng(0)
     packed = [tm.pack(rng.standard_normal((300, 300), "f"), "int8") for _ in range(3)]
@@ -192,12 +191,14 @@ def encoder_parts(rows, chained=False):
     plan.run([values, *(w._storage for w in packed), *results], None)
     alone = [tm.matmul(values - values.max(1)[:, None], w, precision="int8") for w in packed]
     np.testing.assert_array_equal(results, np.cumsum(alone, 0) if chained else alone)
-    return plan._parts(lower())[0]
+    lowered = lower()
+    joined = joining.hand_over_quantised(plan._isa, 2, lowered.launches) if hands_over else {}
+    return plan._parts(lowered, joined)[0]
 
 
 @pytest.mark.parametrize("rows", [1, 5, 23, 301])
 def test_a_norm_quantises_once_and_changes_no_bit(isa, rows):
-    parts = joining.hand_over_quantised(encoder_parts(rows), partial(quantising, isa, 2))
+    parts = encoder_parts(rows, hands_over=True)
     assert [part.steps[0].arguments.count(workspace()) for part in parts] == [1] * 4
 
 

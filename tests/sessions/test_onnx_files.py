@@ -99,7 +99,7 @@ def test_a_tensors_shape_must_fit_its_bytes(dims):
     ("body", "error", "message"),
     [
         ("y = Frobnicate(x)", NotImplementedError, "'Frobnicate'"),
-        ("y = com.microsoft.BiasGelu(x, x)", NotImplementedError, "'com.microsoft.BiasGelu'"),
+        ("y = com.microsoft.MoE(x, x)", NotImplementedError, "'com.microsoft.MoE'"),
         (
             "y = If(x) <then_branch = a () => (float t) { t = Frobnicate(x) },"
             " else_branch = b () => (float e) { e = Neg(x) }>",

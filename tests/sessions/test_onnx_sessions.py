@@ -117,7 +117,7 @@ def test_fallbacks_lie_between_native_stages_and_are_named():
         {"x": x} for x in (normal(4, 4), normal(4, 4, seed=1), -abs(normal(2, 4)), normal(9, 4))
     ]
     summary = agreeing(proto, feeds).summary()
-    assert summary.fallbacks == {"NonZero": 1, "ScatterND": 1}
+    assert summary.fallbacks == {"NonZero": 1}
     assert "NonZero" in str(summary)
 
 
@@ -293,33 +293,113 @@ def test_a_scale_that_float32_rounds_resizes_as_was_meant(places):
     ],
 )
 @pytest.mark.parametrize("opset", [11, 16])
-def test_what_the_reference_gets_wrong_is_mended_within_a_branch_too(step, opset):
-    text = f"""(bool test, float[2, 4, 4, 6] x) => (float[?, ?, ?, ?] y) {{
-        y = If(test) <then_branch = a () => (float[?, ?, ?, ?] t) {{ t = {step} }},
-            else_branch = b () => (float[?, ?, ?, ?] e) {{ e = Neg(x) }}>
+def test_what_the_reference_gets_wrong_is_mended_within_a_loop_too(step, opset):
+    text = f"""(bool test, float[2, 4, 4, 6] x) => (float[1, ?, ?, ?, ?] y) {{
+        y = Loop(once, test) <body = a (int64 i, bool go) => (bool on, float[?, ?, ?, ?] t) {{
+            on = Identity(go)
+            t = {step}
+        }}>
     }}"""
     constants = {"each": abs(normal(4)), "filters": normal(4, 2, 2, 2), "images": [1]}
-    constants |= {"before": [-9], "back": [-1]}
+    constants |= {"before": [-9], "back": [-1], "once": 1}
     proto = model(text, opset, boxes=np.float32([[0.5, 1, 4, 3]]), **constants)
     agreeing(proto, [{"test": np.array(True), "x": normal(2, 4, 4, 6)}])
 
 
-@pytest.mark.parametrize(("kind", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
-def test_a_recurrent_layer_stops_at_each_sequences_end(kind, gates):
-    def layer(setting):
-        text = f"""(float[5, 4, 3] x, int32[4] lengths) => (float[5,2,4,6] y, float[2,4,6] h) {{
-            y, h = {kind}<hidden_size=6, {setting}>(x, w, r, "", lengths, start)
-        }}"""
-        weights = {"w": normal(2, 6 * gates, 3), "r": normal(2, 6 * gates, 6) / 3}
-        return model(text, start=normal(2, 4, 6), **weights)
+def test_branches_run_natively_and_only_if_they_are_taken(translations):
+    """Both have a `t`, the inner test depends on a size, and one branch suits only some sizes."""
+    text = """(bool[1] test, float[n, 8] x) => (float[?, ?] y, float[?, ?] z) {
+        y, same = If(test) <
+            then_branch = a () => (float[?, ?] t, float[?, ?] u) { t = MatMul(x, w) u = Neg(w) },
+            else_branch = b () => (float[?, ?] t, float[?, ?] u) <int64 count = {16}> {
+                size = Size(x)
+                fits = Equal(size, count)
+                u = Tan(x)
+                t = If(fits) <
+                    then_branch = c () => (float[?, ?] v) { v = Reshape(u, square) },
+                    else_branch = d () => (float[?, ?] v) { v = Neg(u) }>
+            }>
+        z = Abs(same)
+    }"""
+    proto = model(text, w=normal(8, 40), square=[4, 4])
+    cases = [(True, 3), (False, 3), (False, 2)]
+    feeds = [{"test": np.array([test]), "x": normal(n, 8)} for test, n in cases]
+    ours, made = agreeing(proto, feeds + feeds[::-1]), len(translations)
+    assert (ours.summary().fallbacks, ours.summary().swapped) == ({"Tan": 1}, {"t": "float32"})
+    for test in (True, False):
+        ours.run(None, {"test": np.array([test]), "x": normal(9, 8)})
+    assert len(translations) == made
 
-    feeds = [{"x": normal(5, 4, 3), "lengths": np.int32(n)} for n in ([5] * 4, [2, 5, 0, 2])]
-    ours = agreeing(layer('direction="bidirectional"'), feeds)
-    with pytest.raises(ValueError, match="sequence_lens"):
-        ours.run(None, feeds[0] | {"lengths": [1, 2, 3, 6]})
-    for setting in ("clip=0.5", 'activations=["Relu"]'):
-        with pytest.raises(NotImplementedError, match=kind):
-            InferenceSession(layer(setting).SerializeToString())
+
+def test_a_branch_may_depend_on_the_data():
+    text = """(float[3] x) => (float[3] y) {
+        total = ReduceSum<keepdims=0>(x)
+        test = Less(total, zero)
+        y = If(test) <then_branch = a () => (float[3] t) { t = Neg(x) },
+            else_branch = b () => (float[3] t) { t = Exp(x) }>
+    }"""
+    feeds = [{"x": np.float32([1, 2, last])} for last in (3, -9, 0, -4)]
+    assert not agreeing(model(text, zero=np.float32(0)), feeds).summary().fallbacks
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_scattering_checks_each_index(depth):
+    text = "(float[3, 4, 5] x, int64[n, 1, k] at, float[] new) => (float[3, 4, 5] y) {"
+    proto = model(text + "y = ScatterND(x, at, new) }")
+    at = np.int64([[[0, -1, 2]], [[-1, 0, -5]], [[1, 3, 4]]])[..., :depth]
+    x, new = normal(3, 4, 5), normal(3, 1, *(3, 4, 5)[depth:], seed=1)
+    ours = agreeing(proto, [{"x": x, "at": at[:n], "new": new[:n]} for n in (3, 1, 0)], 0)
+    assert not ours.summary().fallbacks
+    at[0, 0, -1] = 2 + depth
+    with pytest.raises(IndexError, match="'at'"):
+        ours.run(None, {"x": x, "at": at, "new": new})
+
+
+@pytest.mark.parametrize(("axes", "onesided"), [((2, 50), 1), ((2, 50, 1), 0)])
+def test_a_short_time_fourier_transform(axes, onesided):
+    text = f"""(float{list(axes)} x) => (float[2, ?, ?, 2] y) {{
+        y = STFT<onesided={onesided}>(x, step, window, length)
+    }}"""
+    proto = model(text, step=3, window=normal(20), length=20)
+    assert not agreeing(proto, [{"x": normal(*axes)}]).summary().fallbacks
+
+
+@pytest.mark.parametrize("labels", ["int64s=[7, 8, 9]", 'strings=["a", "b", "c"]'])
+def test_a_classifier_of_scikit_learns(labels):
+    text = f"""(float[n, 3] x) => (int64[?, ?] best, float[] odds) {{
+        scaled = ai.onnx.ml.Scaler<offset=[1.0, 2.0, 3.0], scale=[2.0, 1.0, 0.5]>(x)
+        place = ArgMax<axis=1>(scaled)
+        best = ai.onnx.ml.ArrayFeatureExtractor(classes, place)
+        odds = ai.onnx.ml.ZipMap<classlabels_{labels}>(scaled)
+    }}"""
+    proto = model(text, classes=[7, 8, 9])
+    proto.opset_import.add(domain="ai.onnx.ml", version=1)
+    proto.graph.output[1].ClearField("type")
+    source, feed = proto.SerializeToString(), {"x": normal(5, 3) * 4}
+    (best, odds), expected = InferenceSession(source).run(None, feed), peer(source).run(None, feed)
+    assert (best.tolist(), odds) == (expected[0].tolist(), expected[1])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        *("Gelu(x)", "FastGelu(x)", "FastGelu(x, b)", "BiasGelu(x, b)", "QuickGelu(x)"),
+        *("FusedMatMul<transA=1, alpha=0.5>(x, x)", "FusedMatMul<transB=1>(x, w)"),
+        "SkipLayerNormalization(x, z, g)",
+        "SkipLayerNormalization<epsilon=0.1>(x, z, g, b, g)",
+        "SkipSimplifiedLayerNormalization<epsilon=0.1>(x, z, g, b)",
+        "SimplifiedLayerNormalization<epsilon=0.1>(x, g)",
+    ],
+)
+def test_microsofts_operators(step):
+    outputs = 'y, "", "", z2' if step.startswith("Skip") else "z2 = Neg(z) y"
+    domain = "com.microsoft." * (not step.startswith("Simplified"))
+    text = f"""(float[2, 3, 8] x, float[2, 3, 8] z) => (float[?, ?, ?] y, float[2, 3, 8] z2) {{
+        {outputs} = {domain}{step}
+    }}"""
+    proto = model(text, g=normal(8), b=normal(8, seed=1), w=normal(5, 8))
+    feed = {"x": normal(2, 3, 8), "z": normal(2, 3, 8, seed=1)}
+    assert not agreeing(proto, [feed]).summary().fallbacks
 
 
 @pytest.mark.parametrize(

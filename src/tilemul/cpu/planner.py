@@ -11,10 +11,13 @@ from .target.isa import Isa
 _OPTIMISM = 1.3  # how much longer than reckoned microkernels take, on shapes that loops could take
 
 
-def plan(isa: Isa, problem: Problem, threads: int, general: bool = False) -> Program:
+def plan(
+    isa: Isa, problem: Problem, threads: int, general: bool = False, halves: bool = True
+) -> Program:
     """For a result that is not empty. Compiles nothing. A family is imported when it is first used.
 
-    With `general`, a plain product takes kernels that suit any shape, for the same bits.
+    With `general`, a plain product takes kernels that suit any shape, for the same bits. With
+    `halves`, the program looks for `a @ a.T`, which sets a condition for the rest of its run.
     """
     if problem.window:
         with NO_FORK:
@@ -42,6 +45,5 @@ def plan(isa: Isa, problem: Problem, threads: int, general: bool = False) -> Pro
         program = loops.plan(isa, problem, plain, threads, general)
     else:
         program = planner(isa, strategy, threads, general).program()
-    return (
-        syrk.halved(isa, problem, program, threads) if syrk.may_be_symmetric(problem) else program
-    )
+    halves = halves and syrk.may_be_symmetric(problem)
+    return syrk.halved(isa, problem, program, threads) if halves else program

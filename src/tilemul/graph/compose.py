@@ -3,12 +3,28 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..core.dtypes import INT64
+from ..core.dtypes import FLOAT64, INT64
 from ..core.formula import widened
 from . import nodes
 from .nodes import Node, Shape, Size, cast, elementwise, permute, reduce, reshape, resized
+
+
+class Windows(NamedTuple):
+    """Of a convolution or a pooling. Each field has an entry for each axis."""
+
+    counts: Shape
+    size: Shape
+    stride: Shape
+    padding: tuple[tuple[Size, Size], ...]
+    dilation: Shape
+
+
+def require(condition: object) -> None:
+    """For a front end's rule, which leaves any other case to a fallback."""
+    if not condition:
+        raise NotImplementedError
 
 
 def unsqueezed(x: Node, after: int) -> Node:
@@ -153,16 +169,33 @@ def batch_norm(x: Node, eps: Any, *vectors: Any) -> Node:
     return cast(y * scale + elementwise("subtract", bias or 0, mean * scale), x.dtype)
 
 
-def taps(x: Node, fill: Any, counts: Shape, *geometry: Any) -> Node:
-    """So many windows along each of the last axes, with their elements on new last axes. For each
-    of those axes, `geometry` has the size, the stride, the padding's two ends and the dilation."""
-    (size, stride, padding, dilation), first = geometry, len(x.shape) - len(counts)
+def taps(x: Node, fill: Any, where: Windows, rounds_up: Any) -> Node:
+    """Windows along each of the last axes, with their elements on new last axes. If their count was
+    rounded up, the last may reach past the padding."""
+    first, pairs = len(x.shape) - len(where.counts), zip(where.padding, where.stride, strict=True)
+    padding = [(before, after + (step - 1) * bool(rounds_up)) for (before, after), step in pairs]
     x = padded(x, dict(enumerate(padding, first)), nodes.number(fill, x.dtype))
-    for i, windows in enumerate(counts):
-        x = nodes.windows(x, first + i, windows, size[i], stride[i], dilation[i])
+    for i, windows in enumerate(where.counts):
+        x = nodes.windows(x, first + i, windows, where.size[i], where.stride[i], where.dilation[i])
     return x
 
 
 def pooled(reduction: str, x: Node, axes: int) -> Node:
     """Of `taps`."""
     return reshape(reduce(reduction, x, range(-axes, 0)), x.shape[:-axes])
+
+
+def window_sums(x: Node, where: Windows, rounds_up: Any) -> Node:
+    return pooled("sum", taps(x, 0, where, rounds_up), len(where.size))
+
+
+def window_means(x: Node, where: Windows, rounds_up: Any, counts_padding: Any) -> Node:
+    total, unpadded = window_sums(x, where, rounds_up), ((0, 0),) * len(where.size)
+    if not rounds_up and (counts_padding or where.padding == unpadded):
+        return total / math.prod(where.size)
+    sides = x.shape[-len(where.size) :]
+    if counts_padding:
+        sides = tuple(size + sum(pads) for size, pads in zip(sides, where.padding, strict=True))
+        where = where._replace(padding=unpadded)
+    counts = window_sums(nodes.expand(nodes.number(1, FLOAT64), sides), where, rounds_up)
+    return total / cast(counts, x.dtype)

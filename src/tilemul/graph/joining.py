@@ -1,15 +1,14 @@
 """Passes over neighbouring launches, once their programs are known."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..core.formula import Sweep
-from ..cpu.quant.handover import Quantised
 from ..cpu.runtime.merging import merged
-from ..cpu.runtime.program import Binding, Program, Step, workspace
+from ..cpu.runtime.program import Binding, Step
 from ..cpu.runtime.scheduler import FIRST_SLOT, MAX_ARGUMENTS
-from .lowering import Tensor
-from .programs import Planned
+from ..cpu.target.isa import Isa
+from .lowering import Launch, Tensor
+from .programs import Planned, quantising, reading
 
 _A, _RESULT = 0, 2  # among a product's tensors
 
@@ -34,24 +33,23 @@ class Part(NamedTuple):
         ]
 
 
-def hand_over_quantised(
-    parts: list[Part], quantising: Callable[[Sweep, Quantised], Program | None]
-) -> list[Part]:
-    """A norm quantises its result once, for the int8 products that come straight after it."""
-    joined: list[Part] = []
+def hand_over_quantised(isa: Isa, threads: int, launches: list[Launch]) -> dict[int, Planned]:
+    """A norm quantises its result once, for the int8 products that come straight after it. Gives
+    the programs of those launches, by their places."""
+    found: dict[int, Planned] = {}
     producer, format = -1, None  # while the workspace holds, or could hold, its result
-    for part in parts:
-        job, tensors, (_, rows, quantised), bindings = part
-        if quantised and producer >= 0 and tensors[_A] == (made := joined[producer]).tensors[0]:
-            if not format and (writer := quantising(made.job, quantised[1])):
-                joined[producer], format = made._replace(planned=Planned(writer)), quantised[1]
-            if format == quantised[1]:
-                reader = Planned(quantised[0], rows)
-                joined.append(Part(job, tensors, reader, [workspace(), *bindings[1:]]))
+    for i, (job, tensors) in enumerate(launches):
+        follows = producer >= 0 and tensors[_A] == launches[producer].tensors[0]
+        if follows and (reader := reading(isa, threads, job)):
+            if not format and (
+                writer := quantising(isa, threads, launches[producer].job, reader.format)
+            ):
+                found[producer], format = Planned(writer), reader.format
+            if format == reader.format:
+                found[i] = reader
                 continue
-        producer, format = len(joined) if isinstance(job, Sweep) else -1, None
-        joined.append(part)
-    return joined
+        producer, format = i if isinstance(job, Sweep) else -1, None
+    return found
 
 
 def merge_products(parts: list[Part]) -> list[Step]:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.dtypes import FLOAT64, INT64, DType
-from ..core.expression import Expression
 from ..core.formula import MEMORY, NUMBER, PACKED, POSITION, Source, Sweep, Term
 from ..core.layout import Layout
 from ..dispatch.lowering.attention import attending
@@ -197,14 +196,19 @@ class Lowering:
         lanes = [
             [
                 *(_at(history, i, lane, 0) for i in range(states)),
-                *(_at(x, 0) if x.kind == MEMORY and x.layout.shape[2:] else (x, 0) for x in others[lane * each :][:each]),
+                *(
+                    _at(x, 0) if x.kind == MEMORY and x.layout.shape[2:] else (x, 0)
+                    for x in others[lane * each :][:each]
+                ),
                 *(_at(history, i, lane, 1) for i in range(states)),
             ]
             for lane in range(count)
         ]
         layouts = tuple(tuple(x.layout for x, _ in lane) for lane in lanes)
         paces = tuple(tuple(pace for _, pace in lane) for lane in lanes)
-        self._launch(Scan(body, length - 1, layouts, paces), *(x for lane in lanes for x, _ in lane))
+        self._launch(
+            Scan(body, length - 1, layouts, paces), *(x for lane in lanes for x, _ in lane)
+        )
         return history
 
     def _contraction(
@@ -231,7 +235,14 @@ class Lowering:
         result = target or self._buffer(_ordered(node.dtype, shape, order))
         self._permit_overwriting(result, [] if names else rest, a, b)
         forms = [_form(x.kind, x.layout) for x in (a, b, result, *rest)]
-        options = None, None, precision, expression, tuple(forms[3:]), names or ("input",) * len(rest)
+        options = (
+            None,
+            None,
+            precision,
+            expression,
+            tuple(forms[3:]),
+            names or ("input",) * len(rest),
+        )
         self._launch(Request(operation, *forms[:3], *options), a, b, result, *rest)  # type: ignore[call-arg]
         return result
 

@@ -9,7 +9,7 @@ from ..core.formula import Sweep
 from ..core.garbage import uncollected
 from ..cpu import host
 from ..cpu.runtime import pool
-from ..cpu.runtime.program import Binding, Program, constant, link, slot
+from ..cpu.runtime.program import Binding, Program, constant, link, slot, workspace
 from ..cpu.runtime.scheduler import FIRST_SLOT
 from ..dispatch.call import Call, observers
 from ..dispatch.engines import CpuLaunch
@@ -18,7 +18,7 @@ from .executable import Lowered
 from .joining import Part, hand_over_quantised, merge_products
 from .lowering import Scan, Tensor
 from .memory import Arena, Buffer
-from .programs import planned, quantising
+from .programs import Planned, planned
 from .scans import lowered_turn
 
 
@@ -32,13 +32,16 @@ class Plan:
     ) -> None:
         self._lower, self._threads, self._isa = lower, threads, host.isa()
         self._link = partial(link, self._isa, openmp_user=openmp_user)
-        parts, self._derived = self._parts(lowered := lower())
-        parts = hand_over_quantised(parts, partial(quantising, self._isa, threads))
-        workspace = max((x.planned.program.workspace for x in parts), default=0)
-        self._program = self._link(Program(merge_products(parts), workspace))
+        lowered = lower()
+        joined = hand_over_quantised(self._isa, threads, lowered.launches)
+        parts, self._derived = self._parts(lowered, joined)
+        shared = max((x.planned.program.workspace for x in parts), default=0)
+        self._program = self._link(Program(merge_products(parts), shared))
         self._arena = lowered.arena
 
-    def _parts(self, lowered: Lowered) -> tuple[list[Part], list[tuple[Any, CpuLaunch]]]:
+    def _parts(
+        self, lowered: Lowered, joined: dict[int, Planned]
+    ) -> tuple[list[Part], list[tuple[Any, CpuLaunch]]]:
         """One for each launch; and for each derived form of weights, their slot and its maker."""
         parts, derived = [], list[tuple[Any, CpuLaunch]]()
 
@@ -47,9 +50,11 @@ class Plan:
                 return FIRST_SLOT + lowered.slots, x.home.offset + x.offset
             return constant(x.offset) if x.home is None else (FIRST_SLOT + x.home, x.offset)
 
-        for job, tensors in lowered.launches:
-            program, rows, _ = found = planned(self._isa, job, self._threads)
+        for i, (job, tensors) in enumerate(lowered.launches):
+            program, rows, format = found = joined.get(i) or planned(self._isa, job, self._threads)
             bindings = [*map(bound, tensors), *map(constant, rows)]
+            if format:
+                bindings[0] = workspace()
             if program.derivation:
                 first, size = program.derivation
                 bindings.append(slot(lowered.slots + 1 + len(derived)))
@@ -70,7 +75,7 @@ class Plan:
     def _run_observed(self, data: list[Any]) -> bool:
         """One launch at a time, each with its own time."""
         lowered, failed, times = self._lower(), False, []
-        parts = self._parts(lowered)[0]
+        parts = self._parts(lowered, {})[0]
         for program in [self._link(Program(x.steps, x.planned.program.workspace)) for x in parts]:
             start = time.perf_counter()
             failed |= bool(pool.launch(program, *data))

@@ -1,8 +1,9 @@
 """Each launch's own program, over its own slots. A model's layers are alike, so they are cached."""
 
 from array import array
+from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..core.formula import PACKED, Sweep
 from ..cpu import host, planner
@@ -24,7 +25,10 @@ from .lowering import Scan
 class Planned(NamedTuple):
     program: Program
     rows: tuple[int, ...] = ()  # their number, if that is an argument
-    quantised: tuple[Program, Quantised] | None = None  # a product's program for a in that format
+    format: Quantised | None = None  # of a, if it takes that quantised already
+
+
+_Plan = TypeVar("_Plan", Planned, Planned | None)
 
 
 @lru_cache(4096)
@@ -34,9 +38,20 @@ def planned(isa: Isa, job: Any, threads: int) -> Planned:
         return Planned(_encoded(isa, plan(isa, job, threads)))
     if isinstance(job, Scan):
         return Planned(_encoded(isa, scans.plan(job, threads, partial(planned, isa))))
-    if job.packing and (found := ladder_for(job, threads, _contraction)):
-        return found[0]._replace(rows=found[1:])
-    return _contraction(job, threads, False)
+    return _on_ladder(job, threads, _contraction)
+
+
+@lru_cache(1024)
+def reading(isa: Isa, threads: int, job: Any) -> Planned | None:
+    """For an int8 product whose a has been quantised, if it can take that."""
+    is_int8 = type(job) is Request and job.precision == "int8" and job.operation.name == "matmul"
+    return _on_ladder(job, threads, _reading) if is_int8 else None
+
+
+def _on_ladder(job: Request, threads: int, plan: Callable[[Request, int, bool], _Plan]) -> _Plan:
+    if job.packing and (found := ladder_for(job, threads, plan)):
+        return found[0] and found[0]._replace(rows=found[1:])
+    return plan(job, threads, False)
 
 
 @lru_cache(1024)
@@ -54,13 +69,14 @@ def quantising(isa: Isa, threads: int, sweep: Sweep, format: Quantised) -> Progr
 def _contraction(request: Request, threads: int, rows_vary: bool) -> Planned:
     problem, isa = state(request).problem._replace(rows_vary=rows_vary), host.isa()
     is_plain = not (problem.packing or problem.window or problem.attention)
-    program = planner.plan(isa, problem, threads, is_plain and problem.operations < MANY_OPERATIONS)
-    # A condition would hold for all later steps. Without it, the steps that are left always work.
-    if any(step.when is not None for step in program.steps):
-        steps = [step._replace(when=None) for step in program.steps if step.when is False]
-        program = program._replace(steps=steps)
-    reader = handover.reading(isa, problem, threads) if request.operation.name == "matmul" else None
-    return Planned(_encoded(isa, program), (), reader and (_encoded(isa, reader[0]), reader[1]))
+    general = is_plain and problem.operations < MANY_OPERATIONS
+    return Planned(_encoded(isa, planner.plan(isa, problem, threads, general, halves=False)))
+
+
+def _reading(request: Request, threads: int, rows_vary: bool) -> Planned | None:
+    problem, isa = state(request).problem._replace(rows_vary=rows_vary), host.isa()
+    found = handover.reading(isa, problem, threads)
+    return found and Planned(_encoded(isa, found[0]), (), found[1])
 
 
 def _encoded(isa: Isa, program: Program) -> Program:
@@ -68,7 +84,7 @@ def _encoded(isa: Isa, program: Program) -> Program:
     address = partial(kernels.address, isa)
     steps = [
         step
-        if type(step.task) is int
+        if type(step.record) is array  # as a scan's are already
         else step._replace(task=address(step.task), record=array("q", encode(step.record, address)))  # type: ignore[arg-type]
         for step in program.steps
     ]

@@ -28,7 +28,10 @@ def scan(
     """
     (count, *matrix), turns = starts[0].shape, lanes[0][0].shape[0]
     given = [nodes.given(x.shape[-2:], x.dtype) for x in (*starts, *lanes[0])]
-    inputs = *(nodes.reshape(x, (1, count, 1, *matrix)) for x in starts), *sum(map(tuple, lanes), ())
+    inputs = (
+        *(nodes.reshape(x, (1, count, 1, *matrix)) for x in starts),
+        *sum(map(tuple, lanes), ()),
+    )
     shape = len(starts), count, 1 + turns, *matrix
     return Node("scan", inputs, shape, starts[0].dtype, Executable(given, turn(*given)))
 

@@ -10,7 +10,7 @@ from ..graph.compose import positions, unsqueezed
 from ..graph.nodes import Node, cast, elementwise, reshape, sliced, transpose
 from .model import Operator
 from .movement import concatenated
-from .rules import check, covers, fitted, rule, shaped
+from .rules import check, fitted, require, rule, shaped
 from .sizes import same
 
 
@@ -50,7 +50,7 @@ def _attention(
     qk_matmul_output_mode: int = 0,
 ) -> tuple[Node, ...]:
     q, k, v = _by_head(queries, q_num_heads), _by_head(k, kv_num_heads), _by_head(v, kv_num_heads)
-    covers(q.dtype == v.dtype and (not mask or mask.dtype in (BOOL, q.dtype)))
+    require(q.dtype == v.dtype and (not mask or mask.dtype in (BOOL, q.dtype)))
     check(bool(past_key) == bool(past_value) and not (past_key and lengths), "its past is unsound")
     if past_key and past_value:
         k, v = concatenated(op, past_key, k, axis=2), concatenated(op, past_value, v, axis=2)

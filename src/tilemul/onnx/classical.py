@@ -9,13 +9,15 @@ from ..graph import compose
 from ..graph.nodes import Node, reshape
 from .constants import constant
 from .model import Operator
-from .rules import check, covers, fitted, rule
+from .rules import check, fitted, require, rule
 
 
 @rule("ai.onnx.ml.Scaler")
 def _scaler(_: Operator, x: Node, offset: list[float], scale: list[float]) -> Node:
-    covers(x.dtype == FLOAT32)
-    shift, factor = (fitted(constant(np.float32(each)), x.shape) for each in (offset, scale))
+    require(x.dtype == FLOAT32)
+    shift, factor = (
+        fitted(constant(np.array(each, np.float32)), x.shape) for each in (offset, scale)
+    )
     return (x - shift) * factor
 
 

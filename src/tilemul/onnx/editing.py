@@ -42,7 +42,8 @@ class Editor:
         """An operator that does part of another's work."""
         kind, inputs, attributes = step
         node = helper.make_node(kind, inputs, [output or next(self._names)], op.name, **attributes)
-        (made := Operator.of(node, _OPSETS)).precision = op.precision
+        made = Operator.of(node, _OPSETS)
+        made.precision, made.when = op.precision, op.when
         return made
 
     def chain(self, op: Operator, steps: list[Step]) -> Iterator[Operator]:
@@ -57,7 +58,7 @@ class Editor:
         """Whether it was one of those that exporters leave between a layer and its weights, and
         has become a constant."""
         is_widening = op.kind == "Cast" and op.attributes["to"] == TensorProto.FLOAT
-        arrays = [self.constants.get(name) for name in op.reads]
+        arrays: list[Any] = [self.constants.get(name) for name in op.inputs if name]
         if not (is_widening or op.kind in _MOVES) or OPAQUE in map(type_of, arrays):
             return False
         if sum(x.size for x in arrays) <= MOST_FOLDED and arrays[0].ndim < 2:
@@ -66,9 +67,9 @@ class Editor:
             return False
         try:
             (y,) = translated(op, [name and constant(self.constants[name]) for name in op.inputs])
-        except NotImplementedError:
+        except (NotImplementedError, ValueError):  # which a call raises, if it comes this way
             return False
         self.constants[op.outputs[0]] = evaluated(y)
-        for name in op.reads:
+        for name in filter(None, op.inputs):
             self.release(name)
         return True

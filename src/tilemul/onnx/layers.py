@@ -8,11 +8,11 @@ from ..core.formats import Array
 from ..graph.nodes import Node
 from ..weights.codes import format_name
 from ..weights.pack import PACK_FORMATS, pack, pack_filter
+from . import microsoft, recurrent
 from .codes import Dequantised, on_integers, packed_codes
 from .constants import constant, evaluated, holding, type_of
 from .editing import Editor
 from .model import Model, Operator
-from . import microsoft, recurrent
 from .products import phases
 from .quantised import LONGEST_SUM
 from .windows import for_each
@@ -87,10 +87,13 @@ def _pack(editor: Editor, op: Operator, format: str | None, known: dict[Any, str
 
 def _pack_recurrent(editor: Editor, op: Operator, format: str | None) -> None:
     names = op.inputs[1:3]
-    w, r = arrays = [editor.constants.get(name) for name in names]
+    arrays: list[Any] = [editor.constants.get(name) for name in names]
+    w, r = arrays
     if not all(type_of(x).is_float and x.size for x in arrays) or w.dtype != r.dtype:
         return
-    op.inputs = [op.inputs[0], "", "", *op.inputs[3:], *[""] * recurrent.MOST_INPUTS][: recurrent.MOST_INPUTS]
+    op.inputs = [op.inputs[0], "", "", *op.inputs[3:], *[""] * recurrent.MOST_INPUTS][
+        : recurrent.MOST_INPUTS
+    ]
     for x in recurrent.matrices(op, constant(w), constant(r)):
         op.inputs.append(editor.keep(holding(pack(evaluated(x), format), x.dtype)))
     for name in names:

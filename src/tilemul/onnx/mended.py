@@ -189,7 +189,9 @@ class _ByRule(OpRun):
         self._runner = self.runner_of(Model(op.name, inputs, outputs, [op], {}, opsets, None))
 
     def _run(self, *inputs: Any, **_: Any) -> Any:
-        results = iter(self._runner.run([np.asarray(inputs[i], order="C") for i in self._places], 1))
+        results = iter(
+            self._runner.run([np.asarray(inputs[i], order="C") for i in self._places], 1)
+        )
         return tuple(next(results) if name else np.empty(0) for name in self.output)
 
 

@@ -34,7 +34,11 @@ def _skip_norm(editor: Editor, op: Operator) -> Iterator[Operator]:
     """Its fourth output is the sum."""
     is_rms = "Simplified" in op.kind
     x, skip, *affine, bias = [*op.inputs, *[""] * 5][: 5 - is_rms]
-    yield (total := editor.step(op, ("Sum", [x, skip, bias][: 2 + bool(bias)], {}), [*op.outputs, *[""] * 3][3]))
+    yield (
+        total := editor.step(
+            op, ("Sum", [x, skip, bias][: 2 + bool(bias)], {}), [*op.outputs, *[""] * 3][3]
+        )
+    )
     settings = {"epsilon": 1e-12} | op.attributes
     kind = "RMSNormalization" if is_rms else "LayerNormalization"
     yield from editor.chain(op, [(kind, total.outputs + affine, settings)])

@@ -17,6 +17,8 @@ _REWRITTEN = {*(f"com.microsoft.{x}" for x in _MICROSOFT.split()), "SimplifiedLa
 # Engines disagree on what any other value of these means.
 _FLAGS = {"keepdims", "noop_with_empty_axes", "ceil_mode", "is_causal", "interleaved"}
 
+When = tuple[tuple[str, bool], ...]  # the test of each `If` that an operator is in, and its branch
+
 
 class Formal(NamedTuple):
     """One of an operator's inputs, as the standard describes it."""
@@ -78,6 +80,7 @@ class Operator:
     attributes: dict[str, Any]
     captured: Sequence[str] = ()  # what its own graphs read from outside
     precision: str | None = None
+    when: When = ()
 
     @classmethod
     def of(cls, node: Any, opsets: dict[str, int]) -> "Operator":
@@ -126,7 +129,7 @@ class Operator:
 
     @property
     def reads(self) -> list[str]:
-        return [*filter(None, self.inputs), *self.captured]
+        return [*filter(None, self.inputs), *self.captured, *(test for test, _ in self.when)]
 
     @property
     def name(self) -> str:

@@ -20,8 +20,8 @@ from .rules import (
     axis_in,
     check,
     common_shape,
-    covers,
     fitted,
+    require,
     rule,
     scalar,
     shaped,
@@ -51,7 +51,7 @@ def _sizes(x: Any) -> tuple[Size, ...]:
 @_moving("ConstantOfShape")
 def _filled(_: Operator, shape: Node, value: Any = None) -> Node:
     fill = constant(np.zeros((), np.float32) if value is None else numpy_helper.to_array(value))
-    covers(fill.dtype != OPAQUE)
+    require(fill.dtype != OPAQUE)
     return nodes.expand(scalar(fill), _sizes(shape))
 
 
@@ -163,7 +163,7 @@ def _pad(
     sides: dict[int, tuple[Size, Size]] = {}
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
         first, last = max(-before, 0), max(-after, 0)
-        covers(x.shape[axis] >= first + last)
+        require(x.shape[axis] >= first + last)
         x = sliced(x, axis, first, x.shape[axis] - first - last)
         sides |= {axis: (before + first, after + last)} if (before, after) != (0, 0) else {}
     if mode == "constant":
@@ -171,7 +171,7 @@ def _pad(
         return compose.padded(x, sides, fill)
     for axis, (before, after) in sides.items():
         size = x.shape[axis]
-        covers(mode == "edge" or (mode in ("reflect", "wrap") and max(before, after) < size))
+        require(mode == "edge" or (mode in ("reflect", "wrap") and max(before, after) < size))
         places = nodes.arange(before + size + after) - before
         if mode == "reflect":
             beyond = compose.absolute(compose.absolute(places) - (size - 1))
@@ -215,6 +215,17 @@ def _gather_points(_: Operator, x: Node, indices: Node, batch_dims: int = 0) -> 
     for i, size in enumerate(x.shape[batch_dims:][:count]):
         chosen[batch_dims + i] = _indices(reshape(sliced(indices, -1, i, 1), lead), size)
     return look_up(x, chosen)
+
+
+@_moving("ScatterND")
+def _scatter_points(
+    _: Operator, x: Node, indices: Node, updates: Node, reduction: str = "none"
+) -> Node:
+    require(reduction == "none" and indices.shape and (count := int(indices.shape[-1])) > 0)
+    lead, rest, points = x.shape[:count], x.shape[count:], indices.shape[:-1]
+    places = _gather_points(_, reshape(nodes.arange(math.prod(lead)), lead), indices)
+    rows = reshape(shaped(updates, points + rest), (math.prod(points), *rest))
+    return reshape(nodes.scatter(reshape(x, (math.prod(lead), *rest)), 0, places, rows), x.shape)
 
 
 @_moving("Trilu")

@@ -11,7 +11,7 @@ from ..graph.compose import is_negative
 from ..graph.nodes import Node, cast, elementwise
 from .constants import is_known
 from .model import Operator
-from .rules import alike, covers, fitted, named_type, rule, scalar, value, values
+from .rules import alike, fitted, named_type, require, rule, scalar, value, values
 
 
 def _apply(operation: str, _: Operator, *inputs: Node) -> Node:
@@ -19,7 +19,7 @@ def _apply(operation: str, _: Operator, *inputs: Node) -> Node:
 
 
 def _on_floats(operation: str, _: Operator, x: Node) -> Node:
-    covers(x.dtype.is_float)
+    require(x.dtype.is_float)
     return elementwise(operation, x)
 
 
@@ -55,13 +55,13 @@ def _is_positive(x: Node) -> bool:
 
 @rule("Div")
 def _divide(_: Operator, x: Node, y: Node) -> Node:
-    covers(x.dtype.is_float or _is_positive(y))
+    require(x.dtype.is_float or _is_positive(y))
     return (operator.truediv if x.dtype.is_float else compose.truncated_quotient)(*alike(x, y))
 
 
 @rule("Mod")
 def _remainder(_: Operator, x: Node, y: Node, fmod: int = 0) -> Node:
-    covers(not x.dtype.is_float and _is_positive(y))
+    require(not x.dtype.is_float and _is_positive(y))
     x, y = alike(x, y)
     return x - y * (compose.truncated_quotient(x, y) if fmod else elementwise("floor_divide", x, y))
 
@@ -72,7 +72,7 @@ def _power(_: Operator, x: Node, exponent: Node) -> Node:
     if is_known(exponent) and math.prod(exponent.shape) == 1 and value(exponent) in (1, 2, 3):
         power = reduce(operator.mul, [x] * int(value(exponent)))
         return nodes.expand(power, nodes.broadcast(x.shape, exponent.shape))
-    covers(x.dtype.is_float)
+    require(x.dtype.is_float)
     wide = compose.wide(x)
     return cast(elementwise("power", wide, cast(exponent, wide.dtype)), x.dtype)
 
@@ -84,7 +84,7 @@ def _identity(_: Operator, x: Node) -> Node:
 
 @rule("Dropout", as_given=True)
 def _dropout(_: Operator, x: Node, ratio: Any = None, training: Any = None, seed: int = 0) -> Any:
-    covers(not (training and value(training)))
+    require(not (training and value(training)))
     return x, nodes.expand(nodes.number(True, BOOL), x.shape)
 
 
@@ -139,7 +139,7 @@ def _relu(_: Operator, x: Node) -> Node:
 
 @rule("Gelu")
 def _gelu(_: Operator, x: Node, approximate: str = "none") -> Node:
-    covers(approximate in ("none", "tanh"))
+    require(approximate in ("none", "tanh"))
     return elementwise("gelu" if approximate == "none" else "gelu_tanh", x)
 
 
@@ -150,7 +150,7 @@ def _leaky_relu(_: Operator, x: Node, alpha: Any = 0.01) -> Node:
 
 @rule("PRelu")
 def _parametric_relu(op: Operator, x: Node, slope: Node) -> Node:
-    covers(op.version >= 7)
+    require(op.version >= 7)
     return _leaky_relu(op, x, fitted(slope, x.shape))
 
 
@@ -202,7 +202,7 @@ def _swish(_: Operator, x: Node, alpha: float = 1.0) -> Node:
 
 @rule("Range", as_given=True)
 def _range(_: Operator, start: Node, limit: Node, delta: Node, stash_type: int = 1) -> Node:
-    covers(start.dtype.size >= 4 or not start.dtype.is_float)
+    require(start.dtype.size >= 4 or not start.dtype.is_float)
     bounds = map(value, (start, limit, delta))
     first, end, step = (int(x) if type(x) is float and x.is_integer() else x for x in bounds)
     if float in map(type, (first, end, step)):

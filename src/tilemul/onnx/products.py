@@ -12,7 +12,7 @@ from ..graph.compose import unsqueezed
 from ..graph.nodes import Node, permute, reshape
 from .constants import constant, is_packed
 from .model import Operator
-from .rules import alike, check, covers, fitted, rule, shaped, value
+from .rules import alike, check, fitted, require, rule, shaped, value
 from .sizes import same
 from .windows import for_each, shared_out, windows
 
@@ -38,7 +38,7 @@ def _precision(op: Operator, b: Node) -> str | None:
 
 
 def multiplied(op: Operator, a: Node, b: Node) -> Node:
-    covers(a.dtype.is_float)
+    require(a.dtype.is_float)
     a, b, shape = matrices(a, b)
     return reshape(nodes.product(a, b, _precision(op, b)), shape)
 
@@ -48,7 +48,10 @@ def _matmul(
     op: Operator, a: Node, b: Node, alpha: float = 1, transA: int = 0, transB: int = 0
 ) -> Node:
     """Only Microsoft's `FusedMatMul` has these attributes."""
-    a, b = (nodes.transpose(x) if turns and x.shape[1:] else x for x, turns in ((a, transA), (b, transB)))
+    a, b = (
+        nodes.transpose(x) if turns and x.shape[1:] else x
+        for x, turns in ((a, transA), (b, transB))
+    )
     y = multiplied(op, a, b)
     return y if alpha == 1 else y * alpha
 
@@ -73,12 +76,12 @@ def _gemm(
 def _einsum(op: Operator, *operands: Node, equation: str) -> Node:
     """Of two operands, as one batch of products."""
     inputs, arrow, result = equation.replace(" ", "").partition("->")
-    covers(len(operands) == 2 and arrow and inputs.count(",") == 1)
+    require(len(operands) == 2 and arrow and inputs.count(",") == 1)
     (first, second), (a, b) = inputs.split(","), operands
-    covers(all(len(set(x)) == len(x) and x.isalpha() for x in (first, second, result)))
-    covers(set(first) ^ set(second) <= set(result) <= {*first, *second})
+    require(all(len(set(x)) == len(x) and x.isalpha() for x in (first, second, result)))
+    require(set(first) ^ set(second) <= set(result) <= {*first, *second})
     sizes = dict(zip(first + second, a.shape + b.shape, strict=True))
-    covers(len(first) == len(a.shape) and all(map(same, a.shape, map(sizes.get, first))))
+    require(len(first) == len(a.shape) and all(map(same, a.shape, map(sizes.get, first))))
     batch, depth = ([x for x in first if x in second and (x in result) == y] for y in (True, False))
     rows, columns = [x for x in first if x not in second], [x for x in second if x not in first]
 
@@ -99,10 +102,10 @@ def _short_time_fourier_transform(
 ) -> Node:
     """Of a real signal, which ONNX Runtime also takes without its last axis."""
     check(len(x.shape) in (2, 3), "the signal needs three axes")
-    covers(same(math.prod(x.shape[2:]), 1))
+    require(same(math.prod(x.shape[2:]), 1))
     size = int(value(length) if length else math.prod(window.shape) if window else x.shape[1])
     check(0 < size <= x.shape[1] and (hop := int(value(step))) > 0, "no frame fits the signal")
-    covers(size <= _LONGEST_FRAME)
+    require(size <= _LONGEST_FRAME)
     frames = nodes.windows(reshape(x, x.shape[:2]), 1, (x.shape[1] - size) // hop + 1, size, hop)
     waves = (np.fft.rfft if onesided else np.fft.fft)(np.eye(size, dtype=x.dtype.to_numpy()))
     basis = constant(np.ascontiguousarray(waves).view(x.dtype.to_numpy()))
@@ -114,7 +117,7 @@ def convolved(
     x: Node, w: Node, precision: str | None, group: int = 1, kernel_shape: Any = None, **rest: Any
 ) -> Node:
     check(len(x.shape) == len(w.shape) > 2, "the input and the filter differ in rank")
-    covers(len(x.shape) <= 4)
+    require(len(x.shape) <= 4)
     filters, channels, *taps = w.shape
     check(group > 0 and same(filters % group, 0), "the filters do not divide into the groups")
     check(same(x.shape[1], channels * group), "the input and the filter differ in channels")
@@ -168,7 +171,7 @@ def _transposed_convolution(
 ) -> Node:
     """Packed weights are its phases already, and `kernel_shape` then has the filter's own."""
     check(len(x.shape) == len(w.shape) > 2, "the input and the filter differ in rank")
-    covers((axes := len(x.shape) - 2) <= 2)
+    require((axes := len(x.shape) - 2) <= 2)
     taps = for_each(axes, kernel_shape if is_packed(w) else list(map(int, w.shape[2:])), "W", 1)
     strides, dilations = (
         for_each(axes, strides, "strides", 1),

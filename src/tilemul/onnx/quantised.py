@@ -16,7 +16,7 @@ from ..graph.nodes import Node, cast, elementwise, reduce, reshape
 from .constants import constant, evaluated, is_known, is_packed
 from .model import Operator
 from .products import convolved, matrices, per_filter
-from .rules import axis_in, check, covers, fitted, named_type, rule, scalar, shaped
+from .rules import axis_in, check, fitted, named_type, require, rule, scalar, shaped
 from .sizes import same
 
 LONGEST_SUM = (1 << 31) // (255 * 255)  # of products of bytes, that int32 is sure to hold
@@ -38,7 +38,7 @@ def _spread(x: Node, factors: Node, axis: int, block_size: int) -> Node:
 
 def _codes(levels: Node, zero: Node | None, dtype: DType) -> Node:
     """Ties go to even before the zero point is added."""
-    covers(dtype.kind in "iu" and dtype.size <= 2)
+    require(dtype.kind in "iu" and dtype.size <= 2)
     shifted = elementwise("rint", levels) + cast(zero, levels.dtype) if zero else levels
     return elementwise("saturate", shifted, dtype=dtype)
 
@@ -54,7 +54,7 @@ def _quantise(
     output_dtype: int = 0,
     saturate: int = 1,
 ) -> Node:
-    covers(x.dtype == scale.dtype == FLOAT32)  # others round their quotient to 16 bits
+    require(x.dtype == scale.dtype == FLOAT32)  # others round their quotient to 16 bits
     dtype = zero.dtype if zero else named_type(output_dtype) if output_dtype else UINT8
     levels = x / _spread(x, scale, axis, block_size)
     return _codes(levels, zero and _spread(x, zero, axis, block_size), dtype)
@@ -121,7 +121,7 @@ def _along_columns(b: Node, factors: Node) -> Node:
 
 def _byte_product(a: Node, b: Node, a_zero: Node | None, b_zero: Node | None) -> Node:
     """`(a - za) @ (b - zb)` is `a @ b - za * (b's sums) - zb * (a's sums - K za)`."""
-    covers(a.dtype.size == b.dtype.size == 1 and (k := a.shape[-1]) <= LONGEST_SUM)
+    require(a.dtype.size == b.dtype.size == 1 and (k := a.shape[-1]) <= LONGEST_SUM)
     a_zero, b_zero = _unless_zero(a_zero), _unless_zero(b_zero)
     a_zero, b_zero = a_zero and _along_rows(a, a_zero), b_zero and _along_columns(b, b_zero)
     rows = reduce("sum", cast(a, INT32), [-1])
@@ -158,7 +158,7 @@ def _byte_convolution(
         _unless_zero(x_zero),
         _unless_zero(w_zero),
     )
-    covers((k := math.prod(w.shape[1:])) <= LONGEST_SUM)
+    require((k := math.prod(w.shape[1:])) <= LONGEST_SUM)
     x_zero, (stride, padding, dilation, groups) = x_zero and scalar(x_zero), y.options.settings
     if x_zero:
         x = compose.padded(

@@ -12,7 +12,8 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
 from ..system import NO_FORK
-from .model import Model, NodeArg, Operator, graphs_in
+from .branches import Names, own_names
+from .model import Model, NodeArg, Operator, When, graphs_in
 
 MOST_NODES = 200_000  # with those of its inner graphs, and a function's for each call of it
 MOST_NESTING = 24  # of graphs and functions
@@ -70,15 +71,33 @@ def _model(name: str, proto: Any, path: Path | None) -> Model:
         opsets = {x.domain: x.version for x in proto.opset_import} | opsets
 
     inputs = [_argument(x) for x in proto.graph.input if x.name not in constants]
-    outputs, operators = [_argument(x) for x in proto.graph.output], []
-    for node in proto.graph.node:
-        operators.append(op := _operator(node, opsets, external))
-        if op.kind == "Constant" and len(op.attributes) == 1 and op.outputs[0] not in constants:
-            ((key, value),) = op.attributes.items()
-            if key == "value" or key in _NUMBERS:
-                is_tensor = key == "value"
-                array = _array(value, external) if is_tensor else np.array(value, _NUMBERS[key])
-                constants[operators.pop().outputs[0]] = array
+    outputs, names = [_argument(x) for x in proto.graph.output], Names(own_names(proto.graph))
+    names.taken.update(constants)
+
+    def flattened(graph: Any, when: When) -> Iterator[Operator]:
+        """With the operators of each branch before their `If`, which only picks the results."""
+        for node in graph.node:
+            if node.op_type == "If" and (op := Operator.of(node, opsets)).kind == "If":
+                for is_met, branch in ((True, "then_branch"), (False, "else_branch")):
+                    names.keep_apart(inner := op.attributes[branch])
+                    if inner.input or len(inner.output) != len(op.outputs):
+                        raise ValueError(f"the {branch} of {op} has the wrong inputs or outputs")
+                    constants.update({x.name: _array(x, external) for x in inner.initializer})
+                    yield from flattened(inner, (*when, (op.inputs[0], is_met)))
+                    op.captured = [*op.captured, *(x.name for x in inner.output)]
+            else:
+                op = _operator(node, opsets, external)
+            op.when = when
+            if op.kind == "Constant" and len(op.attributes) == 1 and op.outputs[0] not in constants:
+                ((key, value),) = op.attributes.items()
+                if key == "value" or key in _NUMBERS:
+                    is_tensor = key == "value"
+                    array = _array(value, external) if is_tensor else np.array(value, _NUMBERS[key])
+                    constants[op.outputs[0]] = array
+                    continue
+            yield op
+
+    operators = list(flattened(proto.graph, ()))
     given = [*constants, *(x.name for x in inputs)]
     model = Model(
         name, inputs, outputs, _in_order(operators, given, outputs), constants, opsets, proto
@@ -194,8 +213,7 @@ def _operator(node: Any, opsets: dict[str, int], external: _ExternalData) -> Ope
     op, captured = Operator.of(node, opsets), dict[str, None]()
     for graph in graphs_in(node):
         inner = [_operator(x, opsets, external) for x in graph.node]
-        own = {x.name for x in (*graph.input, *graph.initializer)}
-        own.update(name for x in inner for name in x.outputs)
+        own = own_names(graph)
         reads = *(name for x in inner for name in x.reads), *(x.name for x in graph.output)
         captured |= dict.fromkeys(name for name in reads if name not in own)
     op.captured = list(captured)

@@ -77,7 +77,7 @@ def _turn(
         return sliced(y, -1, first * width, count * width)
 
     def times(state: Node, name: str, first: int = 0) -> Node:
-        y = multiplied(op, state, given[name])
+        y = nodes.product(state, given[name], None if op.inputs[1] else op.precision)
         return y + gate(given["bias"], first, y.shape[1] // width) if "bias" in given else y
 
     if op.kind == "RNN":
@@ -93,7 +93,9 @@ def _turn(
 
         def opening(i: int, cell: Node) -> Node:
             peeps = "peepholes" in given
-            return activated(0, gate(y, i) + gate(given["peepholes"], i) * cell if peeps else gate(y, i))
+            return activated(
+                0, gate(y, i) + gate(given["peepholes"], i) * cell if peeps else gate(y, i)
+            )
 
         taken, is_coupled = opening(0, c), op.attributes.get("input_forget")
         kept = elementwise("subtract", 1, taken) if is_coupled else opening(2, c)
@@ -104,27 +106,38 @@ def _turn(
     return list(states.values())
 
 
+def _history(op: Operator, starts: list[Node], lanes: list[dict[str, Node]]) -> Node:
+    """As `scan` gives it. One scan runs both directions at once, if their activations are alike."""
+    names, each = [*"hc"[: len(starts)], *lanes[0]], _activations(op, len(lanes))
+    turns, inputs = [partial(_turn, op, x, names) for x in each], [[*x.values()] for x in lanes]
+    if each[0] == each[-1]:
+        return scan(turns[0], starts, inputs)
+    both = [scan(turns[i], [sliced(x, 0, i, 1) for x in starts], [inputs[i]]) for i in (0, 1)]
+    return compose.concatenated(both, 1, nodes.resized(both[0].shape, 1, 2))
+
+
 @rule("RNN GRU LSTM", as_given=True)
 def _recurrent(
     op: Operator, x: Node, *inputs: Any, direction: str = "forward", layout: int = 0, **_: Any
 ) -> tuple[Node, ...]:
-    w, r, bias, lengths, h, c, peepholes = (*inputs, *[None] * MOST_INPUTS)[: MOST_INPUTS - 1]
+    given: list[Any] = [*inputs, *[None] * MOST_INPUTS]
+    w, r, bias, lengths, h, c, peepholes = given[: MOST_INPUTS - 1]
     check(direction in _BACKWARDS and len(x.shape) == 3, "the direction or X's rank is unsound")
-    each, backwards = inputs[MOST_INPUTS - 1 :] or [*matrices(op, wide(w), wide(r))], _BACKWARDS[direction]
-    count, named = len(backwards), ["r", "r_last"][: 1 + _resets_first(op)]
-    check(len(each) == count * (1 + len(named)), "W and R do not fit the direction")
-    width, dtype = each[1].shape[0], x.dtype
+    weights = iter(each := inputs[MOST_INPUTS - 1 :] or [*matrices(op, wide(w), wide(r))])
+    backwards, names = _BACKWARDS[direction], ["r", "r_last"][: 1 + _resets_first(op)]
+    count, width, dtype = len(backwards), each[1].shape[0], x.dtype
+    check(len(each) == count * (1 + len(names)), "W and R do not fit the direction")
     check(op.attributes.get("hidden_size", width) == width, "R does not fit hidden_size")
 
     def turned(y: Node) -> Node:
         """To and from layout 0, where the batch is the second axis."""
         return nodes.transpose(y, 0, 1) if layout and len(y.shape) > 1 else y
 
-    turns, batch, _depth = (x := wide(turned(x))).shape
-    shape, zero = (count, batch, width), nodes.number(0, x.dtype)
-    given = {"h": h, "c": c} if op.kind == "LSTM" else {"h": h}
-    starts = [shaped(wide(turned(y)), shape) if y else nodes.expand(zero, shape) for y in given.values()]
-    bias = bias and reshape(shaped(wide(bias), (count, 2 * GATES[op.kind] * width)), (count, 2, GATES[op.kind] * width))
+    turns, batch = (x := wide(turned(x))).shape[:2]
+    gates, states = GATES[op.kind] * width, (h, c) if op.kind == "LSTM" else (h,)
+    zeros = nodes.expand(nodes.number(0, x.dtype), (count, batch, width))
+    starts = [shaped(wide(turned(y)), zeros.shape) if y else zeros for y in states]
+    bias = bias and reshape(shaped(wide(bias), (count, 2 * gates)), (2 * count, gates))
     peepholes = peepholes and shaped(wide(peepholes), (count, 3 * width))
     if lengths:  # looking each up checks it
         lengths = reshape(cast(shaped(lengths, [batch]), INT64), (batch, 1))
@@ -133,32 +146,21 @@ def _recurrent(
 
     lanes = []
     for i, is_back in enumerate(backwards):
-        first, *rest = each[i * (1 + len(named)) :]
-        y = multiplied(op, x, first)
-        lane = {"x": y + _part(_part(bias, 0, i), 0, 0) if bias else y, "live": live}
-        lane = {name: compose.flipped(y, [0] * is_back) for name, y in lane.items() if y}
-        lane |= dict(zip(named, rest, strict=False))
-        lane |= {"bias": _part(_part(bias, 0, i), 0, 1)} if bias else {}
+        y = multiplied(op, x, next(weights))
+        sequences = {"x": y + _part(bias, 0, 2 * i) if bias else y, "live": live}
+        lane = {name: compose.flipped(y, [0] * is_back) for name, y in sequences.items() if y}
+        lane |= {name: next(weights) for name in names}
+        lane |= {"bias": _part(bias, 0, 2 * i + 1)} if bias else {}
         lanes.append(lane | ({"peepholes": _part(peepholes, 0, i)} if peepholes else {}))
+    history = _history(op, starts, lanes)
 
-    activations, histories = _activations(op, count), []
-    are_alike = activations[0] == activations[-1]  # and then one scan runs both at once
-    for i in range(1 if are_alike else count):
-        turn, n = partial(_turn, op, activations[i], [*given, *lanes[i]]), count if are_alike else 1
-        chosen = [list(lane.values()) for lane in lanes[i : i + n]]
-        histories.append(scan(turn, [sliced(y, 0, i, n) for y in starts], chosen))
-    whole = (len(given), count, 1 + turns, batch, width)
-    history = histories[0] if are_alike else compose.concatenated(histories, 1, whole)
-
-    outputs = sliced(_part(history, 0, 0), 1, 1, turns)
-    pieces = [compose.flipped(sliced(outputs, 0, i, 1), [1] * is_back) for i, is_back in enumerate(backwards)]
     # Directions lie side by side, as the next layer reads them.
-    pieces = [permute(y, (1, 2, 0, 3)) for y in pieces]
-    y = compose.concatenated([reshape(y, (turns, batch, width)) for y in pieces], 2, (turns, batch, count * width))
-    ends = _part(history, 2, turns)
+    outputs, ends = sliced(_part(history, 0, 0), 1, 1, turns), _part(history, 2, turns)
+    pieces = [compose.flipped(_part(outputs, 0, i), [0] * back) for i, back in enumerate(backwards)]
+    y = compose.concatenated(pieces, 2, (turns, batch, count * width))
     if lengths:
         y = elementwise("where", live, y, 0)
         ends = elementwise("where", elementwise("greater", lengths, 0), ends, 0)
     y = permute(reshape(y, (turns, batch, count, width)), (1, 0, 2, 3) if layout else (0, 2, 1, 3))
-    results = y, *(turned(_part(ends, 0, i)) for i in range(len(given)))
+    results = y, *(turned(_part(ends, 0, i)) for i in range(len(starts)))
     return tuple(cast(each, dtype) for each in results)

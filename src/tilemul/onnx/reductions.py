@@ -5,16 +5,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..core.dtypes import FLOAT32, FLOAT64, INT64
+from ..core.dtypes import FLOAT32, INT64
 from ..graph import compose, nodes
 from ..graph.compose import average, wide
 from ..graph.nodes import Node, cast, elementwise, reduce, reshape
 from .constants import is_known
 from .model import Operator
 from .movement import flattened
-from .rules import axes_in, axis_in, check, covers, fitted, rule, shaped, value, values
+from .rules import axes_in, axis_in, check, fitted, require, rule, shaped, value, values
 from .sizes import same
-from .windows import Windows, windows
+from .windows import windows
 
 
 def _dropped(y: Node, axes: list[int], keepdims: int) -> Node:
@@ -35,7 +35,7 @@ def _reduction(
 
 
 def _real(x: Node) -> Node:
-    covers(x.dtype.is_float)
+    require(x.dtype.is_float)
     return x
 
 
@@ -50,7 +50,7 @@ def _log_sum_exp(x: Node, axes: list[int]) -> Node:
 
 
 def _product_of_sizes(x: Node, axes: list[int]) -> Node:
-    covers(is_known(x) and x.dtype == INT64 and len(axes) == len(x.shape) == 1 and x.shape[0] < 64)
+    require(is_known(x) and x.dtype == INT64 and len(axes) == len(x.shape) == 1 and x.shape[0] < 64)
     return nodes.expand(nodes.number(math.prod(values(x)), INT64), (1,))
 
 
@@ -120,7 +120,7 @@ def _layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Node, ...]:
-    covers(stash_type == 1)
+    require(stash_type == 1)
     y, *moments = compose.standardised(x, _last_axes(x, axis), epsilon)
     y = y * fitted(scale, x.shape)
     y = y + fitted(bias, x.shape) if bias else y
@@ -144,7 +144,7 @@ def _unit_length(_: Operator, x: Node, axis: int = -1, p: int = 2) -> Node:
 
 
 def _per_channel(x: Node, *vectors: Node) -> list[Node]:
-    covers(len(x.shape) > 1)
+    require(len(x.shape) > 1)
     return [shaped(vector, x.shape[1:2]) for vector in vectors]
 
 
@@ -158,7 +158,7 @@ def _batch_norm(
     training_mode: int = 0,
     spatial: int = 1,
 ) -> Node:
-    covers(spatial and not training_mode)
+    require(spatial and not training_mode)
     return compose.batch_norm(x, epsilon, *_per_channel(x, *vectors))
 
 
@@ -177,7 +177,7 @@ def _group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Node:
-    covers(op.version >= 21)
+    require(op.version >= 21)
     scale, bias = _per_channel(x, *affine)
     check(num_groups > 0 and same(x.shape[1] % num_groups, 0), "the groups are not equal")
     return compose.group_norm(x, num_groups, epsilon, scale, bias)
@@ -189,40 +189,21 @@ def _global_pool(op: Operator, x: Node) -> Node:
     return compute(x, list(range(2, len(x.shape))))
 
 
-def _taps(x: Node, fill: Any, where: Windows, rounds_up: Any) -> Node:
-    """The last window may reach past the padding."""
-    pairs = zip(where.padding, where.stride, strict=True)
-    padding = [(before, after + (step - 1) * bool(rounds_up)) for (before, after), step in pairs]
-    return compose.taps(x, fill, *where._replace(padding=tuple(padding)))
-
-
-def _sums(x: Node, where: Windows, rounds_up: Any) -> Node:
-    return compose.pooled("sum", _taps(x, 0, where, rounds_up), len(where.size))
-
-
 @rule("MaxPool")
 def _max_pool(_: Operator, x: Node, storage_order: int = 0, **geometry: Any) -> tuple[Node, Node]:
     """With the place in `x` of each window's first maximum."""
     where, rounds_up = windows(x.shape[2:], **geometry), geometry.get("ceil_mode")
     axes, nowhere = len(where.size), INT64.limits[1]
-    taps = _taps(x, x.dtype.worst(True), where, rounds_up)
+    taps = compose.taps(x, x.dtype.worst(True), where, rounds_up)
     is_less = elementwise("less", taps, reduce("max", taps, range(-axes, 0)))
     order = (0, 1, *range(2, axes + 2)[:: -1 if storage_order else 1])
     places = reshape(nodes.arange(math.prod(x.shape)), [x.shape[i] for i in order])
-    places = _taps(nodes.permute(places, order), nowhere, where, rounds_up)
+    places = compose.taps(nodes.permute(places, order), nowhere, where, rounds_up)
     first = compose.pooled("min", elementwise("where", is_less, nowhere, places), axes)
     return compose.pooled("max", taps, axes), first
 
 
 @rule("AveragePool")
 def _average_pool(_: Operator, x: Node, count_include_pad: int = 0, **geometry: Any) -> Node:
-    where, rounds_up = windows(x.shape[2:], **geometry), geometry.get("ceil_mode")
-    total, unpadded = _sums(x, where, rounds_up), ((0, 0),) * len(where.size)
-    if not rounds_up and (count_include_pad or where.padding == unpadded):
-        return total / math.prod(where.size)
-    sides = x.shape[2:]
-    if count_include_pad:
-        sides = tuple(size + sum(pads) for size, pads in zip(sides, where.padding, strict=True))
-        where = where._replace(padding=unpadded)
-    counts = _sums(nodes.expand(nodes.number(1, FLOAT64), sides), where, rounds_up)
-    return total / cast(counts, x.dtype)
+    where = windows(x.shape[2:], **geometry)
+    return compose.window_means(x, where, geometry.get("ceil_mode"), count_include_pad)

@@ -12,7 +12,7 @@ from ..graph import compose, nodes
 from ..graph.nodes import Node, Size, cast, elementwise
 from .model import Operator
 from .pointwise import clipped
-from .rules import axes_in, check, covers, rule, values
+from .rules import axes_in, check, require, rule, values
 from .sizes import same
 
 
@@ -36,15 +36,15 @@ def _resize(
 ) -> Node:
     if is_old := op.version < 11:  # its second input has the scales
         scales, coordinate_transformation_mode = scales or roi, "asymmetric"
-    covers(keep_aspect_ratio_policy == "stretch")
-    covers(not (antialias or exclude_outside))
-    covers(mode == "nearest" or (mode in ("linear", "cubic") and x.dtype.is_float))
+    require(keep_aspect_ratio_policy == "stretch")
+    require(not (antialias or exclude_outside))
+    require(mode == "nearest" or (mode in ("linear", "cubic") and x.dtype.is_float))
     chosen = axes_in(len(x.shape), axes or range(len(x.shape)))
     lengths, factors = (values(each or ()) for each in (sizes, scales))
     check(sorted([len(lengths), len(factors)]) == [0, len(chosen)], "it needs scales or sizes")
     for axis, given in zip(chosen, lengths or factors, strict=True):
         size = x.shape[axis]
-        covers(size > 0 and 0 < given < 1 << 40)
+        require(size > 0 and 0 < given < 1 << 40)
         if lengths and same(given, size):
             continue
         # A scale such as 0.7 is a little off in float32. Rounding to float32, as ONNX Runtime does,
@@ -67,12 +67,12 @@ def _places(mode: str, size: Size, length: Size, exact: Node, dtype: DType) -> A
     """Where each element of the result lies in the input. `exact` is its length before rounding."""
     counts = cast(nodes.arange(length), FLOAT64)
     if mode in ("align_corners", "pytorch_half_pixel"):
-        covers(length > 1)
+        require(length > 1)
     if mode == "align_corners":
         return counts * (size - 1) / (length - 1)
     if mode == "asymmetric":
         return cast(counts * size / exact, dtype)
-    covers(mode in ("half_pixel", "pytorch_half_pixel"))
+    require(mode in ("half_pixel", "pytorch_half_pixel"))
     return cast((counts + 0.5) * size / exact, dtype) - 0.5
 
 
@@ -80,7 +80,7 @@ def _taps(places: Node, mode: str, rounding: str, a: float) -> list[tuple[Node, 
     """Each neighbour's place and weight."""
     if mode == "nearest":
         shifts = {"round_prefer_floor": ("ceil", -0.5), "round_prefer_ceil": ("floor", 0.5)}
-        covers(rounding in (*shifts, "floor", "ceil"))
+        require(rounding in (*shifts, "floor", "ceil"))
         operation, shift = shifts.get(rounding, (rounding, 0))
         return [(elementwise(operation, places + shift), None)]
     before, taps = elementwise("floor", places), []

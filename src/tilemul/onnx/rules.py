@@ -15,6 +15,7 @@ from onnx import helper
 
 from ..core.dtypes import DType
 from ..graph import nodes
+from ..graph.compose import require as require
 from ..graph.nodes import Node, Shape, Size
 from .constants import OPAQUE, Unknown, evaluated, is_known, type_of
 from .sizes import at_hand, same
@@ -42,11 +43,6 @@ def rule(names: str, as_given: bool = False) -> Callable[[_Rule], _Rule]:
     return register
 
 
-def covers(condition: object) -> None:
-    if not condition:
-        raise NotImplementedError
-
-
 def check(condition: object, message: str) -> None:
     if not condition:
         raise ValueError(message)
@@ -54,7 +50,7 @@ def check(condition: object, message: str) -> None:
 
 def named_type(code: int) -> DType:
     dtype = type_of(np.empty(0, helper.tensor_dtype_to_np_dtype(code)))
-    covers(dtype != OPAQUE)
+    require(dtype != OPAQUE)
     return dtype
 
 

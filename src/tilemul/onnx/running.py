@@ -37,7 +37,7 @@ class Runner:
         self.last_reads = {name: i for i, op in enumerate(model.operators) for name in op.reads}
         self.last_reads |= {x.name: len(model.operators) for x in model.outputs}
         for op in model.operators:
-            if op.kind not in RULES:
+            if op.kind not in RULES and op.kind != "If":
                 self.fallback(op)
         fixed = {
             x.name: [tuple(size if type(size) is int else None for size in x.shape or ())]

@@ -63,9 +63,12 @@ def _is_computed(x: Node) -> bool:
 
 def _suspects(translation: Translation, order: list[Node]) -> str:
     """The feeds and other values that indices come from, or else the gathers themselves."""
-    gathers = {x for x in order if x.operation == "gather"}
-    sources = set(filter(is_open, in_order(index for x in gathers for index in x.inputs[1:])))
-    names = [name for name, x in translation.named.items() if x in (sources or gathers)]
+    gathers = {x for x in order if x.operation in ("gather", "scatter")}
+    indices = (y for x in gathers for y in x.inputs[1 : 2 if x.operation == "scatter" else None])
+    sources = set(filter(is_open, in_order(indices)))
+    reshaped = (x for x in order if x.operation == "reshape" and x.inputs[0] in gathers)
+    sources = sources or gathers.union(reshaped)
+    names = [name for name, x in translation.named.items() if x in sources]
     return " or ".join(map(repr, names[:8])) or "the model"
 
 

@@ -6,20 +6,30 @@ as where a shape depends on data.
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import DType
+from ..core.dtypes import BOOL, DType
 from ..graph import nodes
 from ..graph.compose import wide
 from ..graph.nodes import Node, Shape
-from . import attention, classical, movement, pointwise, products, quantised, recurrent, reductions, resizing  # noqa: F401  # they fill RULES
+from . import (  # noqa: F401  # they fill RULES
+    attention,
+    classical,
+    movement,
+    pointwise,
+    products,
+    quantised,
+    recurrent,
+    reductions,
+    resizing,
+)
 from .constants import OPAQUE, Unknown, constant, folded, is_known, is_packed
 from .model import Operator, type_name
-from .rules import MOST_AXES, RULES, Rule, check
+from .rules import MOST_AXES, RULES, Rule, check, value
 from .sizes import Call, at_hand, same
 
 _MOST_ELEMENTS = 1 << 48
@@ -44,7 +54,9 @@ class Translation:
         self.reads: list[str] = []  # the values that it has looked at
 
     def __getitem__(self, name: str) -> Node:
-        return self.named.get(name) or self._constants[name]
+        if not (found := self._found(name)):
+            raise ValueError(f"the value {name!r} is read outside the branch that gives it")
+        return found
 
     def arrives(self, name: str, form: Form, likely: list[Shape]) -> None:
         """An axis goes by the size that a `likely` shape has there, if this call agrees."""
@@ -63,11 +75,11 @@ class Translation:
         while place < len(operators):
             op = operators[place]
             try:
-                results = translated(op, [x and (looked.get(x) or self[x]) for x in op.inputs])
+                results = self._results(op, looked)
             except NotImplementedError:
                 return Stop(place)
             except Unknown as unknown:
-                name = next((x for x in op.reads if self[x] is unknown.args[0]), None)
+                name = next((x for x in op.reads if self._found(x) is unknown.args[0]), None)
                 if name is None or name in looked:
                     return Stop(place)
                 if (array := held(self[name])) is None:
@@ -77,6 +89,27 @@ class Translation:
             self.named.update(x for x in zip(op.outputs, results, strict=False) if x[0])
             place, looked = place + 1, {}
         return Stop(place)
+
+    def _found(self, name: str) -> Node | None:
+        """A branch that was not taken has left no values."""
+        return self.named.get(name) or self._constants.get(name)
+
+    def _results(self, op: Operator, looked: dict[str, Node]) -> Sequence[Node]:
+        def holds(name: str) -> bool:
+            """It is then a constant, for the rest of the branch and for later stages."""
+            test = looked.get(name) or self[name]
+            if test.dtype != BOOL or not all(same(size, 1) for size in test.shape):
+                raise ValueError(f"the test {name!r} of an If must be one bool")
+            answer = not same(value(test), 0)
+            self.named[name] = nodes.expand(nodes.number(answer, BOOL), (1,) * len(test.shape))
+            return answer
+
+        if any(holds(name) != wanted for name, wanted in op.when):
+            return ()
+        if op.kind == "If":
+            first = 0 if holds(op.inputs[0]) else len(op.outputs)
+            return [self[name] for name in op.captured[first:][: len(op.outputs)]]
+        return translated(op, [x and (looked.get(x) or self[x]) for x in op.inputs])
 
     def _read(self, name: str, array: Any) -> Node:
         """Whole numbers become sizes. Any others tie the translation to this call's."""

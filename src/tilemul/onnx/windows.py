@@ -1,20 +1,11 @@
 """Where the windows of a convolution or a pooling lie."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from ..graph.compose import Windows
 from ..graph.nodes import Shape, Size
 from .rules import check
-
-
-class Windows(NamedTuple):
-    """Each field has an entry for each axis."""
-
-    counts: Shape
-    size: Shape
-    stride: Shape
-    padding: tuple[tuple[Size, Size], ...]
-    dilation: Shape
 
 
 def for_each(axes: int, given: Sequence[int] | None, name: str, least: int) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ...core.dtypes import BOOL, FLOAT64
+from ...core.dtypes import BOOL
 from ...graph import compose, nodes
 from ...graph.compose import average, wide
 from ...graph.nodes import Node, cast, elementwise, reduce, reshape
@@ -108,36 +108,27 @@ def _batch_norm(_: Like, x: Node, *arguments: Any) -> Node:
     return compose.batch_norm(x, eps, *vectors)
 
 
-def _pooled(reduction: str, x: Node, counts: Any, rounds_up: bool, *geometry: Any) -> Node:
+def _windows(counts: Any, *geometry: Any) -> compose.Windows:
     size, stride, padding, dilation = (
-        (list(x or geometry[0]) * 2)[: len(counts)] for x in geometry
+        (tuple(x or geometry[0]) * 2)[: len(counts)] for x in geometry
     )
-    sides = [(p, p + (stride[i] - 1) * rounds_up) for i, p in enumerate(padding)]
-    fill = -math.inf if reduction == "max" else 0
-    taps = compose.taps(x, fill, counts, size, stride, sides, dilation)
-    return compose.pooled(reduction, taps, len(counts))
+    return compose.Windows(counts, size, stride, tuple((p, p) for p in padding), dilation)
 
 
 def _max_pool(axes: int, out: Like, x: Node, *settings: Any) -> Node:
     require(x.dtype.is_float)
-    return _pooled("max", x, out.shape[-axes:], settings[-1], *settings[:-1])
+    where = _windows(out.shape[-axes:], *settings[:-1])
+    return compose.pooled("max", compose.taps(x, -math.inf, where, settings[-1]), axes)
 
 
 @rule("avg_pool2d")
 def _average_pool(out: Like, x: Node, size: Any, stride: Any, padding: Any, *rest: Any) -> Node:
     rounds_up, counts_padding, divisor = rest
     require(x.dtype.is_float)
-
-    def summed(x: Node, padding: Any) -> Node:
-        return _pooled("sum", x, out.shape[-2:], rounds_up, size, stride, padding, [1])
-
-    total = summed(wide(x), padding)
-    if divisor or not (rounds_up or (any(padding) and not counts_padding)):
-        return _result(out, total / (divisor or size[0] * size[-1]))
-    sides = [n + 2 * p * counts_padding for n, p in zip(x.shape[-2:], padding * 2, strict=False)]
-    ones = nodes.expand(nodes.number(1, FLOAT64), tuple(sides))
-    counts = summed(ones, [0] if counts_padding else padding)
-    return _result(out, total / cast(counts, total.dtype))
+    where = _windows(out.shape[-2:], size, stride, padding, [1])
+    if divisor:
+        return _result(out, compose.window_sums(wide(x), where, rounds_up) / divisor)
+    return _result(out, compose.window_means(wide(x), where, rounds_up, counts_padding))
 
 
 @rule("adaptive_avg_pool2d")

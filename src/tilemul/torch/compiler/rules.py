@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...core.dtypes import BOOL, DType
 from ...graph import nodes
+from ...graph.compose import require as require
 from ...graph.nodes import Node, Shape
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
@@ -30,11 +31,6 @@ def rule(names: str) -> Callable[[_Rule], _Rule]:
         return function
 
     return register
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise NotImplementedError
 
 
 def typed(x: Any, dtype: DType) -> Node:
