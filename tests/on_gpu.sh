@@ -14,7 +14,7 @@ work=$root/.on_gpu logs=$root/.on_gpu/logs emulated=false steps=() failed=()
 gather() {
     local version=${1:?give the version of Python on the machine with the GPU, such as 3.12}
     shift
-    [ $# -gt 0 ] || set -- llvmlite platformdirs gguf typer
+    [ $# -gt 0 ] || set -- llvmlite platformdirs gguf rich typer
     rm -rf "$root/.wheels" && mkdir "$root/.wheels" || return
     python3 - "$root/pyproject.toml" > "$root/.wheels/versions.txt" << 'END' || return
 import sys, tomllib
@@ -44,9 +44,10 @@ mkdir -p "$logs" && cd "$root" || exit
 export PYTHONPATH=$root/src:$work/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 export TILEMUL_CACHE_DIR=${TILEMUL_CACHE_DIR:-$work/cache}  # a step finds the last one's kernels
 export XLA_PYTHON_CLIENT_PREALLOCATE=false                  # or JAX takes most of the card
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1  # a wheel may hide a newer package that has a plugin
 
 # A worker that hangs or crashes is replaced, and the other tests still run.
-pytest=(python -m pytest -q -n "${WORKERS:-8}" --max-worker-restart 200 --tb short -rfE
+pytest=(python -m pytest -q -p xdist -n "${WORKERS:-8}" --max-worker-restart 200 --tb short -rfE
     --continue-on-collection-errors -o faulthandler_timeout=240 -o faulthandler_exit_on_timeout=true)
 if $emulated; then
     export COMPILE_EMULATED_KERNELS=1
@@ -74,7 +75,9 @@ run_setup() {
     python -c "import cuda.bindings.driver, triton, xdist" || return  # or tests would be skipped
     $emulated || python -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
 }
-run_contract() { limited "${pytest[@]}" tests/gpu/test_cuda.py tests/pytorch -k "$cards"; }
+run_contract() {
+    limited "${pytest[@]}" tests/gpu/test_cuda.py tests/pytorch/test_torch.py -k "$cards"
+}
 run_sanitizer() {
     limited "${checker[@]}" "${pytest[@]}" tests/gpu/test_cuda.py \
         -k "($cards) and (strides or tma or older or convolution or topk or scheme or column)"
