@@ -6,7 +6,7 @@ from .. import system
 from ..core.counting import ceil_div
 from ..core.devices import TensorCore
 from ..core.dldevice import CPU
-from ..core.dtypes import DTYPES, FLOAT32
+from ..core.dtypes import DTYPES
 from ..core.outline import Outline
 from ..jit import compiler
 from .peak import limits as peak
@@ -39,7 +39,7 @@ def tensor_core(again: bool = False) -> TensorCore:
     )
 
 
-def outline(isa: Isa, program: Program, traffic: list[int]) -> Outline:
+def outline(isa: Isa, program: Program, operations: int, traffic: list[int]) -> Outline:
     """`traffic` is the bytes of each of the problem's tensors."""
     assert program.summary
     summary, measured = program.summary(), peak.limits()
@@ -59,21 +59,21 @@ def outline(isa: Isa, program: Program, traffic: list[int]) -> Outline:
         blocks=summary.blocks,
         threads=summary.step.threads,
         packs=summary.packs,
-        seconds=_seconds(summary, sum(traffic), measured),
+        seconds=_seconds(summary, operations / summary.gain, sum(traffic), measured),
         peak=measured.rate(row) * summary.gain,
         bandwidth=measured.bandwidth,
         assembly=assembly,
     )
 
 
-def _seconds(summary: Summary, traffic: int, limits: Limits) -> float:
+def _seconds(summary: Summary, operations: float, traffic: int, limits: Limits) -> float:
     isa, threads, count = limits.isa, min(summary.step.threads, limits.threads), summary.step.tasks
-    # The planner takes float32's rate as given; how far the others differ from it is measured.
-    row, fma = summary.instruction, isa.instruction_for(FLOAT32)
-    assumed = row.rate * isa.lanes(row.operand) / (fma.rate * isa.lanes(FLOAT32))
-    assumed *= 4 if row.acc.kind == "c" else 1
-    clock = limits.clock * min(1, limits.rate(row) / limits.rate(fma) / assumed)
-    compute = summary.cycles * ceil_div(count, threads) / count / clock
+    # The planner assumes the table's rate for the instruction; here the measured one replaces it.
+    row = summary.instruction
+    assumed = operations / ((8 if row.acc.kind == "c" else 2) * isa.lanes(row.operand) * row.rate)
+    multiplying = operations * limits.threads / limits.rate(row)
+    alone = multiplying + max(0, summary.cycles - assumed) / limits.clock
+    compute = alone * ceil_div(count, threads) / count
     share = threads / limits.threads
     memory = traffic / (limits.bandwidth(traffic / share) * share)
     # Each hides most of the other, unless they are nearly level.

@@ -94,7 +94,8 @@ def analyse(request: Request, threads: int, on: TensorCore | None = None) -> Ana
     elif core.capability:
         outline = gpu.outline(gpu.plan(problem, core), core, traffic)
     else:
-        outline = describe.outline(isa := host.isa(), planner.plan(isa, problem, threads), traffic)
+        program = planner.plan(isa := host.isa(), problem, threads)
+        outline = describe.outline(isa, program, problem.operations, traffic)
     a, b = (tensor.dtype.name for tensor in problem.tensors[:2])
     if problem.packing:
         b = f"packed {problem.packing.weights.format or b}"
