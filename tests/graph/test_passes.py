@@ -11,7 +11,7 @@ import tilemul as tm
 from tilemul.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64
 from tilemul.core.layout import Layout
 from tilemul.cpu.runtime.program import workspace
-from tilemul.graph import compose, fusion, heads, joining, nodes, passes
+from tilemul.graph import compose, fusion, heads, joining, nodes, passes, sections
 from tilemul.graph.executable import Executable
 from tilemul.graph.memory import Buffer, place
 from tilemul.graph.nodes import elementwise, given, in_order, product, reduce
@@ -191,9 +191,9 @@ def encoder_parts(rows, chained=False, hands_over=False):
     plan.run([values, *(w._storage for w in packed), *results], None)
     alone = [tm.matmul(values - values.max(1)[:, None], w, precision="int8") for w in packed]
     np.testing.assert_array_equal(results, np.cumsum(alone, 0) if chained else alone)
-    lowered = lower()
-    joined = joining.hand_over_quantised(plan._isa, 2, lowered.launches) if hands_over else {}
-    return plan._parts(lowered, joined)[0]
+    launches = lower().launches
+    joined = joining.hand_over_quantised(plan._isa, 2, launches) if hands_over else {}
+    return plan._parts(launches, joined)[0]
 
 
 @pytest.mark.parametrize("rows", [1, 5, 23, 301])
@@ -205,6 +205,33 @@ def test_a_norm_quantises_once_and_changes_no_bit(isa, rows):
 def test_products_of_one_input_are_one_step_unless_one_needs_another():
     assert len(joining.merge_products(encoder_parts(40))) == 2
     assert len(joining.merge_products(encoder_parts(40, chained=True))) == 4
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_layers_that_are_alike_are_lowered_once_to_the_same_launches(seed, monkeypatch):
+    """Their numbers differ, some share weights, and some results leave or are read much later."""
+    rng, x = random.Random(seed), floats(5, 16)
+    weights, states = [floats(16, 16) for _ in range(3)], [x]
+    for _ in range(24):
+        normed = states[-1] - reduce("max", states[-1], [1]) * rng.choice([0.0, 0.25, 0.5])
+        hidden = elementwise("tanh", product(normed, rng.choice(weights)))
+        skipped = rng.choice([states[-1]] * 4 + states[-3:])
+        states.append(product(hidden, rng.choice(weights)) * rng.choice([0.25, 0.5]) + skipped)
+    outputs, inputs = [*rng.sample(states[1:-1], 2), states[-1]], [x, *weights]
+    values = [np.random.default_rng(i).standard_normal(y.shape, "f") for i, y in enumerate(inputs)]
+    layouts = [Layout.contiguous(FLOAT32, y.shape) for y in inputs]
+
+    def outcome():
+        lower = partial(Executable(inputs, outputs).lowered, int, layouts, layouts[:1] * 3)
+        Plan(lower, 2).run([*values, *(results := np.empty((3, 5, 16), "f"))], None)
+        homes = [y.home for launch in lower().launches for y in launch.tensors]
+        buffers = [(y.first, y.last, y.offset) if type(y) is Buffer else y for y in homes]
+        return results.tobytes(), buffers, sum(bool(moves) for _, moves in lower().sections)
+
+    *shared, repeats = outcome()
+    monkeypatch.setattr(sections, "cut", lambda order, _: [sections.Section(0, [], order, [])])
+    assert repeats > 5
+    assert outcome() == (*shared, 0)
 
 
 def test_a_graph_runs_on_numpy_with_sizes_of_its_own():

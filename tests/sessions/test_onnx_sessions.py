@@ -8,7 +8,7 @@ import pytest
 from onnx_models import agreeing, model, normal, peer, session, steps
 from reference import python
 
-from tilemul.onnx import InferenceSession, SessionOptions, running
+from tilemul.onnx import InferenceSession, SessionOptions, running, stages
 
 
 @pytest.fixture
@@ -46,6 +46,18 @@ def test_one_translation_serves_every_size(translations):
     sizes = [(1, 5), (2, 2), (1, 1), (7, 40), (3, 1)]
     assert not agreeing(proto, [{"x": normal(*x, 12)} for x in sizes]).summary().fallbacks
     assert len(translations) == 1
+
+
+def test_a_stage_is_planned_again_only_for_sizes_that_it_uses(monkeypatch):
+    text = """(float[n] x) => (float[1, ?] y) {
+        places = NonZero(x)
+        y = Cast<to=1>(places)
+    }"""
+    made, plan = [], stages.Plan
+    monkeypatch.setattr(stages, "Plan", lambda *x: made.append(1) or plan(*x))
+    signals = [0, 1, 1], [1, 0, 0, 1], [1, 1, 1, 0], [1, 1, 0, 0, 0]
+    agreeing(model(text), [{"x": np.float32(x)} for x in signals])
+    assert len(made) == 2
 
 
 def test_sizes_may_pass_through_int32_and_into_a_fallback(translations):

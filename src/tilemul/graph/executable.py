@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from ..core.formula import MEMORY, PACKED
 from ..core.layout import Layout
-from . import fusion, heads, passes
+from . import fusion, heads, passes, sections
 from .lowering import Launch, Lowering, Tensor
 from .memory import place
 from .nodes import Node, Size, in_order
+from .sections import Moves
 
 PASSES = (
     passes.fold_constants,
@@ -25,9 +26,17 @@ PASSES = (
 
 
 class Lowered(NamedTuple):
-    launches: list[Launch]
+    sections: list[tuple[list[Launch], Moves]]  # alike ones share their list
     arena: int  # bytes
     slots: int  # that the caller fills: the inputs, and then the outputs
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [
+            Launch(job, tuple(x._replace(home=moves.get(x.home, x.home)) for x in tensors))
+            for launches, moves in self.sections
+            for job, tensors in launches
+        ]
 
 
 class Executable:
@@ -36,6 +45,7 @@ class Executable:
             outputs = rewrite(outputs)
         self.inputs, self.outputs = inputs, outputs
         self.order = [x for x in in_order(outputs) if x.operation != "input"]
+        self._sections = sections.cut(self.order, outputs)
 
     def lowered(
         self, value_of: Callable[[Size], Any], inputs: Sequence[Any], outputs: Sequence[Layout]
@@ -48,10 +58,10 @@ class Executable:
         ]
         lowering = Lowering(value_of, dict(zip(self.inputs, places, strict=False)))
         results = list(zip(self.outputs, places[len(inputs) :], strict=False))
-        targets = dict(results)
-        for node in self.order:
-            lowering.add(node, targets.get(node))
+        found = sections.lower(lowering, self._sections, dict(results))
+        start = len(lowering.launches)
         for node, target in results:
-            if lowering.tensors[node] is not target:
+            if lowering.tensors[node] != target:
                 lowering.copy(lowering.tensors[node], target)
-        return Lowered(lowering.launches, place(lowering.buffers), len(places))
+        found.append((lowering.launches[start:], {}))
+        return Lowered(found, place(lowering.buffers), len(places))

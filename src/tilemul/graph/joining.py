@@ -4,17 +4,18 @@ from typing import Any, NamedTuple
 
 from ..core.formula import Sweep
 from ..cpu.runtime.merging import merged
-from ..cpu.runtime.program import Binding, Step
-from ..cpu.runtime.scheduler import FIRST_SLOT, MAX_ARGUMENTS
+from ..cpu.runtime.program import Binding, Step, constant, workspace
+from ..cpu.runtime.scheduler import MAX_ARGUMENTS
 from ..cpu.target.isa import Isa
 from .lowering import Launch, Tensor
+from .memory import Buffer
 from .programs import Planned, quantising, reading
 
 _A, _RESULT = 0, 2  # among a product's tensors
 
 
 class Part(NamedTuple):
-    """A launch, with the whole program's binding for each of its own slots."""
+    """A launch, with its section's binding for each of its own slots."""
 
     job: Any
     tensors: tuple[Tensor, ...]
@@ -23,13 +24,10 @@ class Part(NamedTuple):
 
     @property
     def steps(self) -> list[Step]:
-        def bound(index: int, offset: int) -> Binding:
-            index, start = self.bindings[index - FIRST_SLOT] if index >= FIRST_SLOT else (index, 0)
-            return index, start + offset
-
+        indices, starts = zip(constant(0), workspace(), *self.bindings, strict=True)
         return [
-            Step(step.task, step.record, [bound(*x) for x in step.arguments], *step[3:])
-            for step in self.planned.program.steps
+            Step(x.task, x.record, [(indices[i], starts[i] + at) for i, at in x.arguments], *x[3:])
+            for x in self.planned.program.steps
         ]
 
 
@@ -76,5 +74,5 @@ def _can_merge(run: list[Part]) -> bool:
     # Other inputs in the arena could end, and so lend their place to a result, part of the way.
     results = [part.tensors[_RESULT].home for part in run]
     others = [x.home for part in run for x in (part.tensors[1], *part.tensors[_RESULT + 1 :])]
-    are_apart = all(x is None or (type(x) is int and x not in results) for x in others)
+    are_apart = not any(type(x) is Buffer or x in results for x in others)
     return are_apart and len(run) * len(program.steps[0].arguments) <= MAX_ARGUMENTS

@@ -26,11 +26,17 @@ from .nodes import VIEWS, Node, Size, resized
 from .views import following, viewed
 
 
+class Bits(NamedTuple):
+    """The home of a number, which is passed as it is."""
+
+    value: int
+
+
 class Tensor(NamedTuple):
     kind: str  # as a formula's source has
     layout: Any  # or a `Packing`
-    home: Buffer | int | None = None  # or the caller's slot
-    offset: int = 0  # from there, in bytes; a number's own bits
+    home: Buffer | Bits | int | None = None  # or the caller's slot
+    offset: int = 0  # from there, in bytes
 
 
 class Scan(NamedTuple):
@@ -169,7 +175,7 @@ class Lowering:
             if count and 0 in x.layout.shape and 0 not in self.known(space):
                 raise IndexError("an index is out of range: its tensor is empty")
             if 0 in x.layout.shape:  # it has no address, and is only reduced away
-                x = x._replace(kind=NUMBER, home=None, offset=0)
+                x = x._replace(kind=NUMBER, home=Bits(0), offset=0)
             inputs[i] = self._stored(x) if count else x
         plain = [x for x, count in zip(inputs, indexed, strict=True) if not count]
         result = target or self._new(node.dtype, shape, *plain)
@@ -259,7 +265,7 @@ _ordered = lru_cache(4096)(Layout.ordered)
 
 def _number(value: Any, dtype: DType) -> Tensor:
     """Rounded to its type, and then passed as a float64 or an int64."""
-    return Tensor(NUMBER, Layout(dtype, (), ()), None, _bits(repr(value), value, dtype))
+    return Tensor(NUMBER, Layout(dtype, (), ()), Bits(_bits(repr(value), value, dtype)))
 
 
 @lru_cache(1024)

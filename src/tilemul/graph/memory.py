@@ -37,7 +37,10 @@ def place(buffers: Sequence[Buffer]) -> int:
             if start + size <= taken:
                 break
             start = max(start, end)
-        start = next((x.offset for x in buffer.over if x.last == buffer.first), start)
+        for old in buffer.over:
+            if old.last == buffer.first:
+                start = old.offset
+                break
         buffer.offset, most = start, max(most, start + size)
         insort(live, (start, start + size, buffer.last))
     return most

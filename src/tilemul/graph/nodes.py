@@ -42,6 +42,12 @@ class Node:
     options: Any = None
     serial: int = field(default_factory=itertools.count().__next__)  # later than its inputs'
 
+    @property
+    def work(self) -> tuple[Any, ...]:
+        """Equal for nodes that do the same to their inputs."""
+        options = repr(self.options) if self.operation == "number" else self.options  # -0 is not 0
+        return self.operation, self.shape, self.dtype, options
+
     def __add__(self, other: Any) -> "Node":
         return elementwise("add", self, other)
 

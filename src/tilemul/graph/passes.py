@@ -45,8 +45,7 @@ def share_repeats(outputs: Sequence[Node]) -> list[Node]:
     seen: dict[Any, Node] = {}
 
     def rule(node: Node) -> Node:
-        options = repr(node.options) if node.operation == "number" else node.options  # -0 is not 0
-        key = node.operation, node.inputs, node.shape, node.dtype, options
+        key = node.work, node.inputs
         return node if node.operation == "input" else seen.setdefault(key, node)
 
     return rewritten(outputs, rule)

@@ -55,8 +55,8 @@ def plan(job: Scan, threads: int, planned: Callable[[Any, int], Any]) -> Program
         def bound(x: Tensor) -> tuple[Binding, int]:
             if isinstance(x.home, Buffer):
                 return workspace(arena + x.home.offset + x.offset), 0
-            if x.home is None:
-                return constant(x.offset), 0
+            if not isinstance(x.home, int):
+                return constant(x.offset if x.home is None else x.home.value), 0
             return (FIRST_SLOT + lane * len(paces) + x.home, x.offset), paces[x.home]
 
         for inner, tensors in turn.launches:

@@ -95,7 +95,7 @@ class _Junction:
         with uncollected():
             way = self._known(numbers, arrivals, array)
             (stage, following), call = way or self._translated(numbers, arrivals, held)
-            found = Planned(stage, call, setting[0]), following
+            found = Planned(stage, call, setting), following
         if reads := tuple(dict.fromkeys((*reads, *stage.reads)))[len(reads) :]:
             self._reads = (*self._reads, *reads)
             return found

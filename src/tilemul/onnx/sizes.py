@@ -5,7 +5,6 @@ A question about one is answered for the call at hand, and noted as a *guard*: t
 holds for any other call that would give the same answers.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -134,15 +133,16 @@ class Call:
     def value(self, size: Any) -> Any:
         if type(size) is not Symbolic:
             return size
-        if size not in self._values:
-            terms = size.terms.items()
-            self._values[size] = sum(math.prod(map(self._factor, x), start=n) for x, n in terms)
-        return self._values[size]
-
-    def _factor(self, factor: Any) -> Any:
-        if type(factor) is int:
-            return self.numbers[factor]
-        return self.value(factor[0]) // self.value(factor[1])
+        if (total := self._values.get(size)) is None:
+            total = 0
+            for factors, term in size.terms.items():
+                for x in factors:
+                    term *= (
+                        self.numbers[x] if type(x) is int else self.value(x[0]) // self.value(x[1])
+                    )
+                total += term
+            self._values[size] = total
+        return total
 
     def answer(self, size: Size, is_equality: bool) -> bool:
         return bool(self.value(size) == 0 if is_equality else self.value(size) < 0)

@@ -1,7 +1,9 @@
 """A stage: one native program, and then any operator that the reference has to run."""
 
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from ..graph.nodes import VIEWS, Node, in_order
 from ..graph.plan import Plan
 from .constants import OPAQUE, evaluated, is_known, is_open, is_packed
 from .fallback import Fallback
-from .sizes import Call
+from .sizes import Call, Symbolic
 from .translation import Translation
 
 _MOST_VIEWS = 8  # in a row, that a later stage takes again
@@ -48,6 +50,17 @@ class Stage:
         self.results = [x for _, x in stored]
         self.kept = list(filter(is_open, in_order(self.live.values())))
         self.suspects = _suspects(translation, order)
+        # Calls that differ only in what this stage never uses, as a voice's text, share a plan.
+        self.sizes = set(_symbols(tuple((x.shape, x.options) for x in order)))
+        self.plans: WeakValueDictionary[Any, Plan] = WeakValueDictionary()
+
+
+def _symbols(parts: tuple[Any, ...]) -> Iterator[Symbolic]:
+    for x in parts:
+        if isinstance(x, tuple):
+            yield from _symbols(x)
+        elif type(x) is Symbolic:
+            yield x
 
 
 def _like(x: Node) -> Node:
@@ -75,7 +88,9 @@ def _suspects(translation: Translation, order: list[Node]) -> str:
 class Planned:
     """A stage, for one call's numbers."""
 
-    def __init__(self, stage: Stage, call: Call, threads: int) -> None:
+    def __init__(self, stage: Stage, call: Call, setting: tuple[Any, ...]) -> None:
+        """`setting` begins with the number of threads."""
+
         def layout(x: Node) -> Layout:
             return _contiguous(x.dtype, tuple(map(call.value, x.shape)))
 
@@ -86,9 +101,11 @@ class Planned:
         self._open = [i for i, x in enumerate(inputs) if is_open(x)]
         outputs = list(map(layout, stage.results))
         self._results = [(x.shape, x.dtype.to_numpy()) for x in outputs]
-        layouts = [x.options._kind if is_packed(x) else layout(x) for x in inputs]
-        lower = partial(stage.executable.lowered, call.value, layouts, outputs)
-        self._plan = Plan(lower, threads) if any(0 not in x.shape for x in outputs) else None
+        self._plan = stage.plans.get(key := (setting, *map(call.value, stage.sizes)))
+        if not self._plan and any(0 not in x.shape for x in outputs):
+            layouts = [x.options._kind if is_packed(x) else layout(x) for x in inputs]
+            lower = partial(stage.executable.lowered, call.value, layouts, outputs)
+            self._plan = stage.plans[key] = Plan(lower, setting[0])
 
     def run(self, held: Held, arrivals: list[Any]) -> tuple[Held, list[Any]]:
         """What the next stage has at hand, and what arrives there or else leaves the graph."""

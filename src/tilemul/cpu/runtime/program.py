@@ -98,18 +98,23 @@ def task_cycles(cycles: float, threads: int) -> float:
 
 def link(isa: Isa, program: Program, openmp_user: str | None = None) -> bytes:
     """For `pool.launch`, with its kernels compiled. It prefers that library's OpenMP threads."""
-    threads, scratch, cycles, heads = 1, 0, 0.0, []
+    heads = []
     for step in program.steps:
-        threads, scratch = max(threads, step.threads), max(scratch, step.scratch)
-        cycles += step.cycles
         bindings = [len(step.arguments), array("q", chain.from_iterable(step.arguments))]
         condition = CONDITION * (step.when is not None), CONDITION * bool(step.when)
         heads.append(
             StepHead(step.task, step.tasks, step.threads, *condition, bindings, [step.record])
         )
+    return encode((head_of(program, openmp_user), *heads), partial(kernels.address, isa))
+
+
+def head_of(program: Program, openmp_user: str | None) -> ProgramHead:
+    """Starts the threads that it needs."""
+    threads = max([1] + [step.threads for step in program.steps])
+    scratch = max([0] + [step.scratch for step in program.steps])
+    cycles = sum([step.cycles for step in program.steps])
     pool.start(threads)
     shares = openmp_user and threads > 1 and cycles < _TEAM_CYCLES * threads
     team = (pool.openmp(openmp_user) if shares else None) or (0, 0, 0)
     sizes = round_up(scratch, CACHE_LINE), min(program.workspace, _MAX_BYTES)
-    head = ProgramHead(len(heads), threads, *sizes, cycles > _UNLOCK_CYCLES, *team)
-    return encode((head, *heads), partial(kernels.address, isa))
+    return ProgramHead(len(program.steps), threads, *sizes, cycles > _UNLOCK_CYCLES, *team)
