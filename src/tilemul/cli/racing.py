@@ -1,8 +1,6 @@
 """`tilemul bench`."""
 
-import errno
 import math
-import os
 import re
 from pathlib import Path
 from statistics import geometric_mean
@@ -18,6 +16,7 @@ from ..core.extras import require
 from ..cpu import describe
 from ..cpu.runtime import pool
 from ..cuda import discovery
+from ..files.checkpoints import check_parent
 from ..report import text
 from ..report.plot import gains_chart, roofline_plot
 from .output import progress, show, show_json
@@ -152,8 +151,7 @@ def _check_picture(option: str, path: Path) -> None:
     """Before the race, so that no long run is lost."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"{option} is {str(path)!r}; end it in .png, .svg or .pdf")
-    if not path.parent.is_dir():
-        raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), str(path.parent))
+    check_parent(path)
     require("matplotlib", "plot")
 
 
