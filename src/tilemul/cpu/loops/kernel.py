@@ -38,6 +38,7 @@ class LoopsKernel(NamedTuple):
     along_k: bool  # whether vectors lie on the last of those, or on the result's rows
     vectors: int  # that are summed at once
     streams: bool  # whether they take only `STREAMS` steps before they are stored
+    is_short: bool  # whether the axis that vectors lie on cannot fill one vector
 
     def generate(self, module: Module, isa: Isa) -> None:
         _Loops(module, isa, self).generate()
@@ -117,6 +118,9 @@ class _Loops(GridTask):
         """Loops that cover a length: each gives a start, the lanes, and how many of them count.
         With `overlap`, the last vector starts early if it can, which is quicker than a mask."""
         function, lanes, start = self.function, self.lanes, length.like(0)
+        if self.spec.is_short:
+            yield start, lanes, length
+            return
         if together > 1:
             start = length & -(together * lanes)
             with function.loop(0, start, together * lanes) as at:

@@ -109,6 +109,7 @@ class _Ways:
         self.problem, self.kept, self.summed = problem, kept, summed
         self.lanes, self.results = isa.lanes(problem.types.acc), math.prod(x.size for x in kept)
         self.sizes = [tensor.dtype.size for tensor in problem.tensors[:3]]
+        self.has_masks = isa.masked_stores and min(self.sizes[:2]) >= isa.masked_from
         self.bytes = [
             size * math.prod(x.size for x in kept + summed * (i < RESULT) if x.strides[i])
             for i, size in enumerate(self.sizes)
@@ -160,9 +161,12 @@ class _Ways:
         gathers = sum(along.strides[i] not in (0, self.sizes[i]) for i in (0, 1))
         step = _STEP_CYCLES + 0.7 * lanes * gathers + 2.2 * (self.problem.types.acc.kind == "c")
         step += 1.2 * loops.along_k
-        cycles = runs * (ceil_div(along.size, lanes) * step + 3 * (along.size % lanes > 0))
+        # A short row has no loop of its own, and its mask is made once.
+        is_cheap = self.has_masks and along.size < lanes and not (loops.along_k or gathers)
+        tail, row = (0, 3) if is_cheap else (3 * (along.size % lanes > 0), 11)
+        cycles = runs * (ceil_div(along.size, lanes) * step + tail)
         cycles += 7 * runs if loops.along_k else 2 * passes * self.results / lanes
-        cycles += self.results / columns.size * (11 * passes + 35 / rows.size)
+        cycles += self.results / columns.size * (row * passes + 35 / rows.size)
         if columns.strides[RESULT] != self.sizes[RESULT] and columns.size > 1:
             transposed = rows.strides[RESULT] == self.sizes[RESULT] and rows.size > 3
             cycles += self.results * (0.8 + 12 / rows.size if transposed else 3.5)
@@ -242,8 +246,11 @@ def plan(isa: Isa, problem: Problem, loops: Loops, most_threads: int, general: b
     )
     if general:
         a, b = (x._replace(columns="any") for x in (a, b))
-    vectors = 1 if loops.along_k or "any" in (a.columns, b.columns) else 4
-    kernel = LoopsKernel(a, b, acc, len(loops.summed), loops.along_k, vectors, loops.streams)
+    is_short = along.size < lanes and not general
+    vectors = 1 if is_short or loops.along_k or "any" in (a.columns, b.columns) else 4
+    kernel = LoopsKernel(
+        a, b, acc, len(loops.summed), loops.along_k, vectors, loops.streams, is_short
+    )
     step = grid_step(kernel, record, [constant(rows.size), *slots_of(problem)], tasks, scratch)
     tile = 1, 1 if loops.along_k else vectors * lanes
     return program_for(step, partial(plain_summary, isa, "plain loops", acc, tile, tasks, step))
