@@ -8,7 +8,7 @@ import pytest
 from reference import LAYOUTS, random
 
 import tilemul as tm
-from tilemul.dispatch import search
+from tilemul.dispatch import metrics, pieces, search
 from tilemul.dispatch.metrics import Metric
 
 HOLDERS = {
@@ -18,6 +18,15 @@ HOLDERS = {
     "list": lambda b: [b[:, :3], tm.pack(b[:, 3:200]), b[:, :0], b[:, 200:]],
     "dask": lambda b: da.from_array(b, (-1, 130)),
 }
+
+
+@pytest.fixture(autouse=True, params=["small", "large"])
+def size_class(request, monkeypatch):
+    """Each test runs again in the ways that only a large search would take."""
+    if request.param == "large":
+        monkeypatch.setattr(search, "_LEAST_TO_GATHER", 0)
+        monkeypatch.setattr(metrics, "_SIEVE_CYCLES", -np.inf)
+    return request.param
 
 
 def scores_of(metric, a, b):
@@ -161,11 +170,11 @@ def test_a_corpus_with_no_stride_along_k(metric, depth):
 @pytest.mark.parametrize("holder", ["rows", "packed"])
 @pytest.mark.parametrize("metric", ["cosine", "l2"])
 @pytest.mark.parametrize("size", [1, 1e6, 1e-44, 1e60])
-def test_a_metric_with_scale_and_bias(monkeypatch, holder, metric, size):
+def test_a_metric_with_scale_and_bias(monkeypatch, size_class, holder, metric, size):
     a, b = random((7, 12), "float32"), random((12, 400), "float32", 1)
     scale, bias = size * random((400,), "float64", 2), size * random((7, 400), "float64", 3)
     scores, corpus = scores_of(metric, a, b), HOLDERS[holder](b)
-    if size == 1:  # then no query is measured against every column
+    if size == 1 and size_class == "large":  # then no query is measured against every column
         monkeypatch.delattr(Metric, "_scanned")
     for largest in (True, False):
         options = {"metric": metric, "largest": largest, "out_dtype": "float64"}
@@ -180,14 +189,14 @@ def test_a_metric_with_scale_and_bias(monkeypatch, holder, metric, size):
 def test_a_filter_reads_only_its_columns_of_a_packed(monkeypatch, format):
     a, b = random((3, 70), "float32"), tm.pack(random((70, 2000), "float32", 1), format)
     where = np.arange(2000) % 700 == 13
-    scores, metrics = tm.matmul(a, b, out_dtype="float32"), scores_of("l2", a, b.unpack())
+    scores, distances = tm.matmul(a, b, out_dtype="float32"), scores_of("l2", a, b.unpack())
     widths, real = [], search.perform_search
     monkeypatch.setattr(
         search, "perform_search", lambda *x: widths.append(x[2].shape[1]) or real(*x)
     )
     assert_found(tm.topk(a, b, 4, where=where), scores, 4, True, where)
     assert widths == [3]
-    assert_found(tm.topk(a, b, 2, where=where, metric="l2"), metrics, 2, False, where)
+    assert_found(tm.topk(a, b, 2, where=where, metric="l2"), distances, 2, False, where)
 
 
 def test_a_list_counts_as_its_concatenation():
@@ -197,6 +206,29 @@ def test_a_list_counts_as_its_concatenation():
         found, expected = tm.topk(a, parts, 250, **options), tm.topk(a, b, 250, **options)
         np.testing.assert_array_equal(np.array(found), np.array(expected))
     assert list(tm.topk([1, 1], [[1, 5], [2, 5]], 2)[0]) == [10, 3]
+
+
+def test_many_parts_are_sorted_only_a_few_times(monkeypatch):
+    a, b, sorted_sizes, real = whole((4, 3)), whole((3, 20_000), seed=1), [], pieces.best_first
+    monkeypatch.setattr(pieces, "best_first", lambda *x: sorted_sizes.append(x[0].size) or real(*x))
+    found, scores = tm.topk(a, np.split(b, 100, 1), 3000), a @ b
+    np.testing.assert_array_equal(found[1], np.argsort(-scores, kind="stable")[:, :3000])
+    assert sum(sorted_sizes) < 2 * scores.size
+
+
+@pytest.mark.parametrize("metric", ["cosine", "l2"])
+@pytest.mark.parametrize("n", [5, 1100])
+def test_many_queries_on_few_centres(isa, metric, n):
+    points, centres = random((300, 11), "float32"), random((n, 11), "float32", 1).T
+    found = tm.topk(points, centres, 1, metric=metric)
+    assert_found(found, scores_of(metric, points, centres), 1, metric == "cosine")
+
+
+def test_a_profile_has_every_pair_that_is_measured():
+    a, b = random((1, 40), "float32"), random((40, 30), "float32", 1)
+    with tm.profile() as calls:
+        tm.topk(a, b, 25, metric="l2")
+    assert [(x.shape, x.operations) for x in calls] == [("1 x 40 x 30, best 25", 2400)]
 
 
 def test_results_belong_to_the_queries_library():

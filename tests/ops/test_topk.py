@@ -58,6 +58,26 @@ def test_any_order_of_scores_on_threads_that_share_a_query(order, k):
         assert_best(tm.topk(queries, corpus, k), queries @ corpus, k)
 
 
+@pytest.mark.parametrize("allowed", [0, 3, 7000, 9000])
+def test_threads_share_the_sorting_of_few_queries(allowed):
+    a, b, where = small((2, 6), "f"), small((6, 9000), "f", 1), np.arange(9000) < allowed
+    tm.set_num_threads(5)
+    values, indices = tm.topk(a, b, 8000, where=where)
+    assert_best((values[:, :allowed], indices[:, :allowed]), a @ b[:, :allowed], 8000)
+    assert (indices[:, allowed:] == -1).all()
+
+
+@pytest.mark.parametrize("k", [1, 2, 8, 16, 17])
+def test_a_threshold_from_the_lanes_drops_no_winner(k):
+    """The best share one lane, tie, or are outdone by scores that are masked or NaN."""
+    places = np.arange(2100)
+    scores = np.array([places % 16 == 3, places % 16, -places, places % 7, places], "f")
+    scores[3, ::2], where = np.nan, places % 5 > 0
+    a, b = np.ones((5, 1), "f"), np.zeros((1, 2100), "f")
+    found = tm.topk(a, b, k, bias=scores, where=where)
+    assert_best(found, np.where(where, scores, np.nan), k)
+
+
 @pytest.mark.parametrize("largest", [True, False])
 def test_nan_ranks_last_and_zeros_tie(isa, largest):
     scores = np.array([np.nan, -np.inf, 0.0, np.inf, -0.0, -np.nan, 0.0, 1e-45, -1], "f")

@@ -11,12 +11,14 @@ import mmap
 import random
 import sys
 from functools import cache
+from unittest import mock
 
 import ml_dtypes  # noqa: F401  # which teaches NumPy the narrow floats' names
 import numpy as np
 from reference import attended, guard
 
 import tilemul as tm
+from tilemul.dispatch import metrics
 
 TEMPLATES = 160
 ARENA = 16 << 20
@@ -332,12 +334,20 @@ class Case:
         largest = self.kind.random() < 0.5
         (options, apply), right = self.steps((m, n), True, (n,)), self.weights(b, tm.pack)
         k = self.size.choice([1, self.size.randint(0, min(n, 20)), self.size.randint(0, n)])
+        if is_l2 := self.kind.random() < 0.4:
+            options.update(metric="l2", out_dtype="float64")
+        if self.kind.random() < 0.3:
+            options["where"] = self.tensor(self.kind.choice([(n,), (m, n)]), "bool")
+        hidden = ~np.broadcast_to(options.get("where", True), (m, n))
         for _ in self.turns():
-            values, indices = tm.topk(a, right, k, largest=largest, **options)
-            scores = apply(exact(a) @ exact(b))
-            order = np.argsort(-scores if largest else scores, -1, stable=True)
-            np.testing.assert_array_equal(indices, order[:, :k])
-            np.testing.assert_array_equal(values, np.take_along_axis(scores, indices, -1))
+            with mock.patch.object(metrics, "_SIEVE_CYCLES", self.size.choice([np.inf, -np.inf])):
+                values, indices = tm.topk(a, right, k, largest=largest, **options)
+            x, y = exact(a), exact(b)
+            scores = apply(((x[..., None] - y) ** 2).sum(1) if is_l2 else x @ y)
+            order = np.lexsort((-scores if largest else scores, hidden))[:, :k]
+            filled, best = (np.take_along_axis(z, order, -1) for z in (~hidden, scores))
+            np.testing.assert_array_equal(indices, np.where(filled, order, -1))
+            np.testing.assert_array_equal(values[filled], best[filled])
 
     def attention(self):
         kind, size = self.kind, self.size

@@ -67,6 +67,8 @@ class Selection(NamedTuple):
     down: bool = False  # whether the product was transposed, so that it is of each column
     is_masked: bool = False  # whether the last input says which columns a row may have
     lengths: str = ""  # "squared" or "inverse", if those of b's columns are to fill the first input
+    metric: str = "dot"  # or "l2" or "cosine", which take the product's place, in float64
+    chosen: int = 0  # if not all columns are measured, how many the last input names for each row
 
 
 class Attention(NamedTuple):
@@ -134,7 +136,8 @@ class Problem(NamedTuple):
         """A real multiply and an add are two."""
         if self.attention:
             return 2 * self.matrices * self.attention.pairs(self.m) * (self.k + self.n)
-        return (8 if self.types.acc.kind == "c" else 2) * self.matrices * self.m * self.k * self.n
+        n = (self.selection and self.selection.chosen) or self.n
+        return (8 if self.types.acc.kind == "c" else 2) * self.matrices * self.m * self.k * n
 
     def transposed(self) -> "Problem":
         """The same product as `b.T @ a.T`; so `a` and `b` change places."""
@@ -169,7 +172,8 @@ class Problem(NamedTuple):
         """The result's tensor becomes each row's threshold: the key of its worst so far."""
         scores = self.types.result
         scores = FLOAT32 if scores.is_float and scores.size < 4 else scores
-        key = INT32 if scores.size < 4 or scores in (FLOAT32, INT32) else INT64
+        is_narrow = scores.size < 4 or scores in (FLOAT32, INT32)
+        key = INT32 if is_narrow and selection.metric == "dot" else INT64
         shape = (*self.batch, self.m, 1)
         thresholds = Layout.contiguous(key, shape).broadcast_to(shape)
         assert thresholds

@@ -8,7 +8,7 @@ accumulators of a shifted row of zeros.
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from .. import system
 from ..core.dtypes import DType
@@ -31,16 +31,15 @@ _MOST_FUSED_STEPS = 10
 # Short rows share their masks and their bias in groups. Long ones are better stored one by one.
 _SHORT_ROW_BYTES, _HELD_ROWS = 768, 8
 
+# Accumulators, from a row, a column, the lanes, and how many of them count.
+Summed = Callable[[Value, Value, int, Value | None], Value]
+
 
 class Sink(Protocol):
     """Takes the values in place of the result's tensor. It is hashable, as a kernel is."""
 
-    def prepare(self, epilogue: "Epilogue", rows: Value, columns: Value) -> None:
-        """Runs before a band of that size."""
-
-    def take(self, epilogue: "Epilogue", values: Value, *where: Any) -> None:
-        """`where` is the row, the column, and how many lanes count, as `Epilogue.apply` has
-        them."""
+    def cover(self, epilogue: "Epilogue", rows: Value, columns: Value, summed: Summed) -> None:
+        """In place of `Epilogue.cover`."""
 
 
 class EpilogueKernel(NamedTuple):
@@ -146,8 +145,9 @@ def _generate(module: Module, isa: Isa, spec: EpilogueKernel) -> None:
     if not spec.transposed:
         epilogue = Epilogue(isa, spec, record, bases, first_row, first_column)
         if spec.sink:
-            spec.sink.prepare(epilogue, rows, columns)
-        epilogue.cover(rows, columns, summed)
+            spec.sink.cover(epilogue, rows, columns, summed)
+        else:
+            epilogue.cover(rows, columns, summed)
         function.give(epilogue.overflowed.value.to(I64))
         return
 
@@ -205,7 +205,7 @@ class Epilogue:
         self,
         rows: Value,
         columns: Value,
-        summed: Callable[[Value, Value, int, Value | None], Value],
+        summed: Summed,
         top: Operand = 0,
         left: Operand = 0,
     ) -> None:
@@ -245,6 +245,11 @@ class Epilogue:
         count: Value | None,
         held: "_Held | None" = None,
     ) -> None:
+        self.result.write(row, column, self.finished(total, row, column, count, held), count)
+
+    def finished(
+        self, total: Value, row: Value, column: Value, count: Value | None, held: "_Held | None"
+    ) -> Value:
         (expression, types, *_), inputs, lanes = self.spec, self.inputs, total.type.lanes
         if held and held.correction is not None:
             total, inputs = total - held.correction, inputs[2 * expression.corrections :]
@@ -262,10 +267,7 @@ class Epilogue:
         if outside is not None:
             outside = outside if count is None else outside & first_lanes(count, lanes)
             self.overflowed.value |= outside.any()
-        if self.spec.sink:
-            self.spec.sink.take(self, value, row, column, count)
-        else:
-            self.result.write(row, column, value, count)
+        return value
 
 
 class _Held(NamedTuple):

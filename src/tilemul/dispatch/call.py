@@ -97,17 +97,15 @@ def perform_search(
     return library.deliver(values, a), library.deliver(indices, a)
 
 
-def delivered(a: Any, values: Any, indices: Any, scores: DType, n: int) -> tuple[Any, Any]:
-    """A search's NumPy arrays as tensors of a's library. `n` is the number of columns."""
-    library, results = read(a, "a")[0][0], []
-    for x, dtype in ((values, scores), (indices, library.index_type(n))):
-        result, data = _allocator(library, dtype, x.shape)()
-        if x.size:
-            target = Layout.contiguous(dtype, x.shape).raw(address_of(data))
-            with np.errstate(over="ignore"):
-                target.view(dtype.name)[...] = x
-        results.append(library.deliver(result, a))
-    return results[0], results[1]
+def delivered(x: Any, dtype: DType, like: Any) -> Any:
+    """A NumPy array as a tensor of that type, in another tensor's library."""
+    library = read(like, "a")[0][0]
+    result, data = _allocator(library, dtype, x.shape)()
+    if x.size:
+        target = Layout.contiguous(dtype, x.shape).raw(address_of(data))
+        with np.errstate(over="ignore"):
+            target.view(dtype.name)[...] = x
+    return library.deliver(result, like)
 
 
 @lru_cache(256)

@@ -12,10 +12,9 @@ import numpy as np
 
 from ..core.dtypes import as_dtype
 from ..core.formats import Array
+from ..core.layout import Layout
 from ..cpu import host
-from ..cpu.runtime import pool
-from ..cpu.runtime.program import link
-from ..cpu.topk import measure
+from ..cpu.topk.measure import pair_cycles
 from ..interop.tensors import array_layout, read_input
 from ..weights.packed import Packed
 from .call import perform_search
@@ -24,12 +23,27 @@ from .pieces import Found, Job, cut, merged, renumbered, runs_of
 from .tracing import Recording, Symbol, Tape
 
 _LINEAR = {"scale", "bias", "residual"}  # the steps through which a bound can be carried
-_MOST_SCORES = 1 << 18
 _MOST_UNPACKED = 1 << 19
+_SIEVE_CYCLES = 400_000  # of its Python, which idles every thread
+
+
+def is_worth_sieving(queries: int, b: Layout, k: int) -> bool:
+    """Whether that takes fewer cycles than measuring every pair."""
+    (depth, n), spare, isa = b.shape[-2:], _spare(k), host.isa()
+    pair = pair_cycles(isa, depth, b.strides[-2] != b.dtype.size)
+    each = n * (0.5 + 2 * depth / isa.vector) + (spare + 1) * (pair + 120)
+    # Both ways read b from memory, but one query is measured while it waits.
+    reading = 4 + (queries == 1) * depth * b.dtype.size / 25
+    return spare < n and _SIEVE_CYCLES + queries * each + n * reading < queries * n * pair
+
+
+def _spare(k: int) -> int:
+    """How many columns a sieve keeps."""
+    return k + k.bit_length()
 
 
 class Metric(NamedTuple):
-    is_cosine: bool
+    name: str
     k: int
     largest: bool
     is_masked: bool  # whether the last input is `where`
@@ -42,15 +56,14 @@ class Metric(NamedTuple):
         # Other steps may reorder the scores in any way, so nothing bounds them.
         steps = self.job.expression.steps
         is_linear = len(steps) == 1 + 2 * len(_LINEAR.intersection(self.job.names))
-        if not is_linear or self._spare >= b.shape[1]:
+        if not is_linear or _spare(self.k) >= b.shape[1]:
             return self._scanned(a, b, inputs)
         is_wide = any(_is_wide(x.dtype) for x in (a, b))
         return self._sieved(a, b, inputs, ["float32", "float64"][is_wide:])
 
     @property
-    def _spare(self) -> int:
-        """How many columns a sieve keeps."""
-        return self.k + self.k.bit_length()
+    def is_cosine(self) -> bool:
+        return self.name == "cosine"
 
     def _each(self, a: Array, b: Any, inputs: list[Any]) -> Found:
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -71,8 +84,8 @@ class Metric(NamedTuple):
 
     def _sieved(self, a: Array, b: Any, inputs: list[Any], types: list[str]) -> Found:
         """`types` are those still to be tried."""
-        # One query is measured as fast as memory gives it columns of wide numbers.
-        if not types or (len(a) == 1 and type(b) is not Packed and b.itemsize >= 4):
+        is_packed = type(b) is Packed  # and so would have to be unpacked for a scan
+        if not types or not (is_packed or is_worth_sieving(len(a), array_layout(b, "b"), self.k)):
             return self._scanned(a, b, inputs)
         with np.errstate(all="ignore"):
             sieved = self._sieve(a, b, inputs, types[0])
@@ -80,12 +93,7 @@ class Metric(NamedTuple):
             return self._sieved(a, b, inputs, types[1:])
         columns, reach = sieved
         is_all = columns[:, -1] < 0  # that the mask allows
-        columns.sort()  # for the order of ties
-        theirs = [_at(x, columns) for x in inputs[: len(inputs) - self.is_masked]]
-        job = self.job._replace(names=self.job.names[: len(theirs)])
-        steps = job.steps(theirs).reading(columns >= 0, "where")
-        values, places = self._ranked(self._chosen(a, b, columns), steps, True)
-        indices = np.where(places < 0, -1, np.take_along_axis(columns, places, -1))
+        values, indices = self._chosen(a, b, inputs, columns)
         is_settled = is_all | (reach < values[:, -1] if self.largest else reach > values[:, -1])
         if len(rest := np.flatnonzero(~is_settled)):
             theirs = [cut(x, -2, rest) for x in inputs]
@@ -107,14 +115,13 @@ class Metric(NamedTuple):
                 return None
         else:
             lengths = np.full(b.shape[1], -1, real)  # which the search finds
-        own = self._squares(a.T)
+        own = self._squares(a)
         steps = self._bound(lengths, self._lengths(own, real)[:, None], linear, a.shape[1])
         steps = steps.reading(given["where"], "where") if self.is_masked else steps
         are_bytes = all(np.dtype(x.dtype).name in ("int8", "uint8") for x in (a, b))
         queries = a if are_bytes and real == "float32" else a.astype(real, copy=False)
-        search = searching(
-            self._spare, self.largest, self.is_masked, kind * (type(b) is not Packed)
-        )
+        wanted = "" if type(b) is Packed else kind
+        search = searching(_spare(self.k), self.largest, is_masked=self.is_masked, lengths=wanted)
         bounds, columns = perform_search(search, queries, b, real, None, steps, self.job.threads)
         if type(b) is not Packed and not self._are_sound(lengths, b):
             return None
@@ -129,8 +136,9 @@ class Metric(NamedTuple):
             Symbol(tape, tape.add_input(x, name)) for name, x in inputs.items()
         )
         # Above the worst rounding error of K terms and a few steps, and above all that underflows.
-        error, least = side * (depth + 16) * float(limits.eps), float(limits.tiny) ** 0.5
-        slack: Any
+        # They are tensors, since a kernel converts a number again for each vector.
+        numbers = side * (depth + 16) * limits.eps, limits.tiny**0.5
+        error, least = (tape.symbol(np.array(x, lengths.dtype)) for x in numbers)
         if self.is_cosine:
             score, slack = product * theirs * ours, error
         else:
@@ -149,7 +157,7 @@ class Metric(NamedTuple):
         return (np.where(squares, squares**-0.5, 0) if self.is_cosine else squares).astype(real)
 
     def _all_lengths(self, b: Packed, real: str) -> Array | None:
-        squares = self._squares(b)
+        squares = self._column_squares(b, np.arange(b.shape[1]))
         return self._lengths(squares, real) if self._fits(squares, real).all() else None
 
     def _are_sound(self, lengths: Array, b: Array) -> bool:
@@ -158,8 +166,8 @@ class Metric(NamedTuple):
         least = 1 / most if self.is_cosine else 0
         if least <= lengths.min() and lengths.max() <= most:
             return True
-        doubtful = np.flatnonzero(~((least <= lengths) & (lengths <= most))).astype(np.int64)
-        return bool(self._fits(self._squares(b, doubtful[None]), lengths.dtype.name).all())
+        doubtful = np.flatnonzero(~((least <= lengths) & (lengths <= most)))
+        return bool(self._fits(self._column_squares(b, doubtful), lengths.dtype.name).all())
 
     def _fits(self, squares: Array, real: str) -> Array:
         """Where such vectors' products keep their precision in that type. NaN ranks last anyway."""
@@ -168,51 +176,50 @@ class Metric(NamedTuple):
         return ~(unfit | (squares < 1 / limit) & (squares > 0)) if self.is_cosine else ~unfit
 
     def _scanned(self, a: Array, b: Any, inputs: list[Any]) -> Found:
-        def run(rows: slice, columns: slice) -> Found:
-            scores = self._measured(a[rows], _columns(b, columns), self.is_cosine)
-            steps = self.job.steps(cut(cut(x, -2, rows), -1, columns) for x in inputs)
-            return renumbered(self._ranked(scores, steps, self.is_masked), columns)
+        if type(b) is not Packed:
+            return self._measured(a, b, inputs)
+        each = (self._among(a, b, inputs, run) for run in _runs(b, np.arange(b.shape[1])))
+        return merged(each, self.k, self.largest)
 
-        runs = _runs(b, max(_MOST_SCORES // len(a), _MOST_SCORES // 64))
-        each = [
-            merged((run(rows, columns) for columns in runs), self.k, self.largest)
-            for rows in runs_of(len(a), _MOST_SCORES // runs[0].stop)
-        ]
+    def _chosen(self, a: Array, b: Any, inputs: list[Any], columns: Array) -> Found:
+        """The best of each row's own columns."""
+        if type(b) is not Packed:
+            return self._measured(a, b, inputs, columns)
+
+        def some(rows: slice) -> Found:
+            distinct = np.unique(columns[rows].clip(0))
+            places = np.where(columns[rows] < 0, -1, distinct.searchsorted(columns[rows]))
+            width = max(self.k, 1 << (len(distinct) - 1).bit_length())  # so that plans are few
+            distinct = np.resize(distinct, width)
+            return self._among(a[rows], b, [cut(x, -2, rows) for x in inputs], distinct, places)
+
+        each = map(some, runs_of(len(a), _MOST_UNPACKED // max(1, a.shape[1] * columns.shape[1])))
         values, indices = map(np.concatenate, zip(*each, strict=True))
         return values, indices
 
-    def _ranked(self, scores: Array, steps: Recording, is_masked: bool) -> Found:
-        """Searches a product with K = 0, which takes the scores as a correction."""
-        (m, n), steps = scores.shape, steps.corrected([("the scores", scores, -1)])
-        search = searching(min(self.k, n), self.largest, is_masked)
-        a, b = np.empty((m, 0)), np.empty((0, n))
-        return perform_search(search, a, b, None, None, steps, self.job.threads)
+    def _among(self, a: Array, b: Packed, inputs: list[Any], columns: Array, *own: Array) -> Found:
+        theirs = [cut(x, -1, columns) for x in inputs]
+        return renumbered(self._measured(a, b._values(columns), theirs, *own), columns)
 
-    def _chosen(self, a: Array, b: Any, columns: Array) -> Array:
-        if type(b) is not Packed:
-            return self._measured(a, b, self.is_cosine, columns)
-        scores = np.empty(columns.shape)
-        for rows in runs_of(len(a), _MOST_UNPACKED // max(1, a.shape[1] * columns.shape[1])):
-            distinct, places = np.unique(columns[rows].clip(0), return_inverse=True)
-            places = places.reshape(-1, columns.shape[1]).astype(np.int64)
-            scores[rows] = self._measured(a[rows], b._values(distinct), self.is_cosine, places)
-        return scores
+    def _measured(self, a: Array, b: Array, inputs: list[Any], own: Array | None = None) -> Found:
+        """Against all of b, or each row against its `own` columns, which the mask has allowed."""
+        steps, k = self.job.steps(inputs), min(self.k, b.shape[1])
+        if own is None:
+            search = searching(k, self.largest, is_masked=self.is_masked, metric=self.name)
+        else:  # the kernel reads on from each row's first
+            steps = steps.reading(own[:, :1], "the columns")
+            search = searching(k, self.largest, metric=self.name, chosen=own.shape[1])
+        return perform_search(search, a, b, "float64", None, steps, self.job.threads)
 
-    def _squares(self, b: Any, *columns: Array) -> Array:
-        """The squared lengths of its columns, or of an array's chosen ones."""
-        if type(b) is Packed:
-            return np.concatenate([self._squares(_columns(b, x)) for x in _runs(b, _MOST_SCORES)])
-        squares: Array = self._measured(np.zeros((1, len(b))), b, False, *columns)[0]
-        return squares
+    def _squares(self, rows: Array) -> Array:
+        """Each one's squared length, as its distance from the origin."""
+        search, origin = searching(1, False, metric="l2", name=""), np.zeros((1, rows.shape[1])).T
+        found = perform_search(search, rows, origin, "float64", None, Recording(), self.job.threads)
+        return found[0][:, 0]  # type: ignore[no-any-return]
 
-    def _measured(self, a: Array, b: Array, is_cosine: bool, *columns: Array) -> Array:
-        """Against all of b, or for each row against its own `columns`, which are contiguous."""
-        scores = np.empty(columns[0].shape if columns else (len(a), b.shape[1]))
-        operands = array_layout(a, "a"), array_layout(b, "b")
-        plan = measure.plan(*operands, scores.shape[1], is_cosine, bool(columns), self.job.threads)
-        program = link(host.isa(), plan)  # which makes `pool.launch`, the first time
-        pool.launch(program, a, b, scores, *columns)
-        return scores
+    def _column_squares(self, b: Any, columns: Array) -> Array:
+        each = (b._values(x).T if type(b) is Packed else b.T[x] for x in _runs(b, columns))
+        return np.concatenate([self._squares(rows) for rows in each])
 
 
 def _is_wide(name: Any) -> bool:
@@ -220,16 +227,6 @@ def _is_wide(name: Any) -> bool:
     return dtype.size >= (8 if dtype.is_float else 4)
 
 
-def _at(x: Any, columns: Array) -> Any:
-    """An input's values for each row's own columns."""
-    is_shared = np.shape(x)[-1:] in ((), (1,))
-    return x if is_shared else np.take_along_axis(np.atleast_2d(x), columns, -1)
-
-
-def _runs(b: Any, most: int) -> list[slice]:
-    k, n = b.shape
-    return runs_of(n, min(most, _MOST_UNPACKED // max(1, k)) if type(b) is Packed else most)
-
-
-def _columns(b: Any, run: slice) -> Any:
-    return b._values(np.arange(run.start, run.stop)) if type(b) is Packed else b[:, run]
+def _runs(b: Any, columns: Array) -> list[Array]:
+    """Of as many as may be copied at once."""
+    return [columns[x] for x in runs_of(len(columns), _MOST_UNPACKED // max(1, b.shape[0]))]

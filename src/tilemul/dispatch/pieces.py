@@ -1,5 +1,6 @@
 """What is needed to run one call as several, on pieces of its NumPy arrays."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from . import zero_points
 from .tracing import Recording
 
 Found = tuple[Array, Array]  # a search's values and indices
+_MOST_HELD = 1 << 14  # scores that wait to be merged, unless k asks for more
 
 
 class Job(NamedTuple):
@@ -55,12 +57,21 @@ def best_first(values: Array, indices: Array, largest: bool) -> Array:
 
 def merged(runs: Iterable[Found], k: int, largest: bool) -> Found:
     """The best of some runs of columns, which come in order. There is at least one."""
-    (values, indices) = next(runs := iter(runs))
-    for more, theirs in runs:
-        values, indices = np.concatenate([values, more], -1), np.concatenate([indices, theirs], -1)
-        order = best_first(values, indices, largest)[..., :k]
-        values, indices = (np.take_along_axis(x, order, -1) for x in (values, indices))
-    return values, indices
+    held, width = list[Found](), 0
+    for run in runs:
+        held.append(run)
+        width += run[0].shape[-1]
+        if width >= 2 * k and width * math.prod(run[0].shape[:-1]) > _MOST_HELD:
+            held, width = [_best_of(held, k, largest)], k
+    return _best_of(held, k, largest)
+
+
+def _best_of(runs: list[Found], k: int, largest: bool) -> Found:
+    if len(runs) == 1:
+        return runs[0]
+    values, indices = (np.concatenate(x, -1) for x in zip(*runs, strict=True))
+    order = best_first(values, indices, largest)[..., :k]
+    return np.take_along_axis(values, order, -1), np.take_along_axis(indices, order, -1)
 
 
 def renumbered(found: Found, columns: slice | Array) -> Found:

@@ -16,7 +16,7 @@ from . import zero_points
 from .call import delivered, perform_search
 from .lowering.product import MATMUL
 from .lowering.search import Search, searching
-from .metrics import Metric
+from .metrics import Metric, is_worth_sieving
 from .pieces import Found, Job, cut, merged, renumbered, runs_of
 from .request import check_labels
 from .statement import stated
@@ -24,6 +24,7 @@ from .tracing import Recording, record
 
 METRICS = ("dot", "cosine", "l2")
 _MOST_GATHERED = 1 << 19  # elements
+_LEAST_TO_GATHER = 1 << 24  # products, counted as `_worth_gathering` does
 _MOST_LENGTHS = 1 << 20  # of columns, that a metric holds at once
 
 
@@ -35,7 +36,7 @@ class Wanted(NamedTuple):
 
     @property
     def operation(self) -> Search:
-        return searching(self.k, self.largest, self.is_masked)
+        return searching(self.k, self.largest, is_masked=self.is_masked, metric=self.metric)
 
     def completed(
         self, steps: Recording, where: Any, read: Callable[[Any, str], Tensor]
@@ -43,8 +44,6 @@ class Wanted(NamedTuple):
         """Checked, and with `where` as their last input."""
         if "bias" in steps.names and _type_of(steps, "bias") == BOOL:
             raise TypeError("bias is bool, which would only add 1; pass a filter as where")
-        if self.metric != "dot":  # as a function would, it makes the scores floats
-            steps = steps._replace(expression=steps.expression._replace(traced=True))
         if where is None:
             return steps
         steps = steps.reading(where, "where", read)
@@ -54,8 +53,6 @@ class Wanted(NamedTuple):
 
     def ranked_in(self, result: DType) -> str:
         """The type in which pieces are compared."""
-        if self.metric != "dot" and not result.is_float:
-            raise TypeError(f"out_dtype is {result.name}, and {self.metric!r} gives floats")
         return result.name if self.metric == "dot" else "float64"
 
 
@@ -72,6 +69,22 @@ def parts_of(b: Any) -> list[Any] | None:
         if len(shape := tuple(np.shape(part))) != 2 or shape[0] != np.shape(b[0])[0]:
             raise ValueError(f"b[{i}] has shape {shape}; b's parts must be matrices with one K")
     return list(b)
+
+
+def is_one_search(wanted: Wanted, a: Any, b: Any) -> bool:
+    """Whether the operands as they are can go to one kernel, and no other way would save time."""
+    if wanted.metric == "dot" and not wanted.is_masked:
+        return True
+    if type(b) is Packed:
+        return False
+    left, right = tensors.read(a, "a")[0], tensors.read(b, "b")[0]
+    if not left[0].device.is_host or len(right[2]) < 2:
+        return False
+    queries = math.prod(left[2][-2:-1] if len(right[2]) > 2 else left[2][:-1])
+    corpus = tensors.layout_of(right, "b")
+    if wanted.is_masked and (queries + 10) * math.prod(corpus.shape) > _LEAST_TO_GATHER:
+        return False
+    return wanted.metric == "dot" or not is_worth_sieving(queries, corpus, wanted.k)
 
 
 def topk(
@@ -100,7 +113,8 @@ def topk(
         for x, run in zip(parts, map(slice, ends, ends[1:]), strict=True)
     )
     values, indices = (x[..., 0, :] if is_vector else x for x in merged(runs, *wanted[:2]))
-    return delivered(a, values, indices, result, ends[-1])
+    index = tensors.read(a, "a")[0][0].index_type(ends[-1])
+    return delivered(values, result, a), delivered(indices, index, a)
 
 
 def _read(x: Any, name: str) -> Tensor:
@@ -151,7 +165,7 @@ def best(job: Job, wanted: Wanted, a: Array, b: Any, *inputs: Any) -> Found:
                 operation, a, piece, job.out_dtype, job.precision, steps, job.threads
             )
         else:
-            metric = Metric(wanted.metric == "cosine", count, wanted.largest, wanted.is_masked, job)
+            metric = Metric(wanted.metric, count, wanted.largest, wanted.is_masked, job)
             found = metric.best(a, piece, theirs[2:])
         return renumbered(found, columns)
 

@@ -32,7 +32,9 @@ class Statement(NamedTuple):
         if routing := self.problem.routing:
             reached = routing.reached(self.problem.matrices, self.problem.m)
             sizes[1] = round(sizes[1] * reached / (routing.matrices or 1))
-        sizes[RESULT] *= not self.problem.selection
+        if selection := self.problem.selection:
+            sizes[RESULT], read = 0, selection.chosen * self.problem.m
+            sizes[1] = sizes[1] * read // self.problem.n if 0 < read < self.problem.n else sizes[1]
         return sizes
 
 

@@ -65,7 +65,7 @@ def topk(
             from ..dispatch import lazy
 
         return lazy.topk(wanted, a, b, where, out_dtype, precision, *given)
-    if parts or wanted.is_masked or metric != "dot":
+    if parts or not search.is_one_search(wanted, a, b):
         return search.topk(wanted, a, b, where, out_dtype, precision, *given)
-    steps = wanted.completed(read_steps(a, b, *given), None, read_input)
+    steps = wanted.completed(read_steps(a, b, *given), where, read_input)
     return perform_search(wanted.operation, a, b, out_dtype, precision, steps)

@@ -50,12 +50,8 @@ def _heads(problem: Problem, scratch: Scratch, rows: int) -> tuple[Heads, Operan
     q, k, *others = problem.tensors
     tensors, group = (q, k.transposed(), *others), problem.batch[-1]
     walks = [Walk(x.batch[-1], x.row, x.column) for x in tensors] + [Walk(0, 0, 0)]
-    # A stride of 0 is gathered, so that a short vector ends in zeros; that of one element is moot.
     lengths = problem.k, problem.k, problem.n, problem.n, keys
-    accesses = tuple(
-        Access(x.dtype, x.byte_swapped, "unit" if x.column == x.dtype.size or n <= 1 else "any")
-        for x, n in zip(tensors, lengths, strict=False)
-    )
+    accesses = tuple(map(Access.along_rows, tensors, lengths))
     if accesses[MASK:] and not (walks[MASK].row or walks[MASK].head):
         accesses = (*accesses[:MASK], accesses[MASK]._replace(repeats=True))
     sizes = (

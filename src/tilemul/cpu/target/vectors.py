@@ -31,6 +31,12 @@ class Access(NamedTuple):
             columns = "any" if tensor.column else "zero"
         return cls(tensor.dtype, tensor.byte_swapped, columns, repeats)
 
+    @classmethod
+    def along_rows(cls, tensor: Matrices, n: int) -> "Access":
+        """For sums. A stride of 0 is gathered like any other, so a short vector ends in zeros."""
+        is_unit = tensor.column == tensor.dtype.size or n <= 1
+        return cls(tensor.dtype, tensor.byte_swapped, "unit" if is_unit else "any")
+
 
 def first_lanes(count: Value, lanes: int) -> Value:
     return count.function.lane_numbers(lanes) < count.at_most(lanes).to(I32)

@@ -7,22 +7,23 @@ thresholds without a lock: a stale one merely lets a loser through.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from ...core.dtypes import BOOL, DType
 from ...jit.convert import element_of
 from ...jit.epilogue import key_of
-from ...jit.ir import I64, POINTER, U8, U64, Function, Module, Type, Value, Variable
-from ..epilogue import Epilogue
+from ...jit.ir import I64, POINTER, U8, U64, Function, Module, Operand, Type, Value, Variable
+from ..epilogue import Epilogue, Summed
 from ..runtime.records import Record
 from ..runtime.task import Task
 from ..target.isa import Isa
-from ..target.vectors import first_lanes
+from ..target.vectors import first_lanes, spans
 from .lengths import Corpus, Lengths
 
 CANDIDATE, LIST_HEAD = 16, 32  # bytes
 RANGE_SHIFT = 48
+_RUN, _WORD = 1024, 64  # keys that are searched together, and that are offered together
 PAIR = Type("u", 8 * CANDIDATE)
 SIGN = -1 << 63  # flipped in a candidate's key, so that a list of zeros is an empty one
 
@@ -46,6 +47,8 @@ class Lists(NamedTuple):
     range_factor: int  # an index times this has its range above the lowest `RANGE_SHIFT` bits
     queries: int
     task_queries: int  # that one task clears or sorts
+    pieces: int  # into which a query's candidates are cut, for threads to sort; a power of two
+    bounds: int  # where each query has the offsets of its pieces, and of their end
 
 
 class Candidates(NamedTuple):
@@ -58,46 +61,98 @@ class Candidates(NamedTuple):
     is_masked: bool
     lengths: Lengths | None
 
-    def prepare(self, epilogue: Epilogue, rows: Value, columns: Value) -> None:
+    def cover(self, epilogue: Epilogue, rows: Value, columns: Value, summed: Summed) -> None:
+        module, lanes = rows.function.module, max(2, epilogue.isa.lanes(epilogue.spec.types.steps))
+        generate_partition(module)
+        _generate_insert(module, epilogue.result.element)
         if self.lengths:
             corpus = Record(Corpus, Record(Lists, epilogue.record.table("sink")).end)
             self.lengths.find(epilogue, corpus, self.down, rows if self.down else columns)
+        band = _Band(self, epilogue, summed, lanes)
+        (band.down if self.down else band.across)(rows, columns)
 
-    def take(self, epilogue: Epilogue, values: Value, *where: Any) -> None:
-        (row, column, count), function, tensor = where, values.function, epilogue.result
-        lanes, key, place = values.type.lanes, tensor.element, tensor.at(row, column)
-        if "insert" not in function.module.functions:
-            generate_partition(function.module)
-            _generate_insert(function.module, key)
-        keys = key_of(values, epilogue.spec.types.result, key, self.largest)
-        thresholds = tensor.stored(row, column, lanes, count)
-        passing = keys >= thresholds
-        passing = passing if count is None else passing & first_lanes(count, lanes)
-        with ExitStack() as branches:
-            branches.enter_context(function.when(passing.any(), rarely=True))
-            if self.is_masked:  # which is then read only beside a winner
-                allowed = epilogue.inputs[-2]
-                is_number = allowed.access.columns == "value"
-                flags = None if is_number else allowed.stored(row, column, lanes, count)
-                passing &= allowed.converted(flags, lanes, BOOL).differs(0)
-                branches.enter_context(function.when(passing.any()))
-            if self.is_single and not self.down:  # the vector's best beats the rest
-                best = passing.select(keys, thresholds).reduce("smax")
-                passing &= keys.equals(best)
-                place.store(best)
-            stack, mask = (
-                function.reserve(keys.type),
-                passing.view(Type("u", lanes)).lane(0).to(I64),
-            )
-            stack.store(keys)
-            index = epilogue.first[0] + row if self.down else epilogue.first[1] + column
-            state = index, epilogue.inputs[-1].number, epilogue.record.table("sink")
-            if not self.down:
-                function.call(None, "insert", place, stack, mask, *state)
-                return
-            with function.set_bits(mask) as lane:  # each is another query's
-                at = place + lane * tensor.column_stride, stack + lane * (key.bits // 8)
-                function.call(None, "insert", *at, 1, *state)
+
+class _Band(NamedTuple):
+    """Emits the search of a band of accumulators."""
+
+    spec: Candidates
+    epilogue: Epilogue
+    summed: Summed
+    lanes: int
+
+    def down(self, rows: Value, columns: Value) -> None:
+        """Each lane is another query's."""
+        function, lanes, thresholds = rows.function, self.lanes, self.epilogue.result
+        stack, size = function.reserve(thresholds.element, lanes), thresholds.element.bits // 8
+        for column, count in spans(columns, lanes):
+            with function.loop(0, rows) as row:
+                keys = self.keys(row, column, count)
+                passing = keys >= thresholds.stored(row, column, lanes, count)
+                passing = passing if count is None else passing & first_lanes(count, lanes)
+                with function.when(passing.any(), rarely=True):
+                    passing = self.allowed(passing, row, column, count)
+                    stack.store(keys)
+                    with function.when(passing.any()), function.set_bits(_bits(passing)) as lane:
+                        place, index = thresholds.at(row, column + lane), self.epilogue.first[0]
+                        self.insert(place, stack + lane * size, 1, index + row)
+
+    def across(self, rows: Value, columns: Value) -> None:
+        """Each row is a query's. A run of its keys waits on the stack, while each lane finds its
+        best. Any k of those are a threshold, which spares the list nearly all that it would cut."""
+        function, key, lanes = rows.function, self.epilogue.result.element, self.lanes
+        stack, size = function.reserve(key, _RUN, self.epilogue.isa.vector), key.bits // 8
+        least = function.constant(-1 << key.bits - 1, key.vector(lanes))
+        with function.loop(0, rows) as row, function.loop(0, columns, _RUN) as first:
+            width, best = (columns - first).at_most(_RUN), Variable(least)
+            for at, count in spans(width, lanes):
+                (stack + at * size).store(keys := self.keys(row, first + at, count))
+                counted = self.allowed(keys.equals(keys), row, first + at, count)
+                best.value = counted.select(keys, least).intrinsic("smax", best.value)
+            place = self.epilogue.result.at(row, first)
+            with function.when((best.value >= (known := place.load(key))).any(), rarely=True):
+                place.store(threshold := self.raised(known, best.value))
+                with function.loop(0, width, _WORD) as at:
+                    passing = (stack + at * size).load(key.vector(_WORD)) >= threshold
+                    passing = self.allowed(passing, row, first + at, width - at)
+                    with function.when(passing.any()):
+                        index = self.epilogue.first[1] + first + at
+                        self.insert(place, stack + at * size, _bits(passing), index)
+
+    def raised(self, threshold: Value, best: Value) -> Value:
+        """To the k-th greatest lane of `best`, if that is higher."""
+        if self.spec.is_single:
+            return best.reduce("smax")
+        function, k = best.function, Record(Lists, self.epilogue.record.table("sink")).k
+
+        def kth() -> Value:
+            ahead = sum((best.lane(i) >= best).to(best.type) for i in range(self.lanes))
+            return (k.to(best.type) <= ahead).select(best, threshold).reduce("smax")
+
+        enough = _bits(best > threshold).intrinsic("ctpop") >= k
+        return function.choose(enough, kth, lambda: threshold)
+
+    def keys(self, row: Value, column: Value, count: Value | None) -> Value:
+        epilogue, total = self.epilogue, self.summed(row, column, self.lanes, count)
+        scores, key = epilogue.finished(total, row, column, count, None), epilogue.result.element
+        return key_of(scores, epilogue.spec.types.result, key, self.spec.largest)
+
+    def allowed(self, among: Value, row: Value, column: Value, count: Value | None) -> Value:
+        """Those lanes that count, and that no mask excludes."""
+        lanes = among.type.lanes
+        among = among if count is None else among & first_lanes(count, lanes)
+        if not self.spec.is_masked:
+            return among
+        mask = self.epilogue.inputs[-2]
+        flags = None if mask.access.columns == "value" else mask.stored(row, column, lanes, count)
+        return among & mask.converted(flags, lanes, BOOL).differs(0)
+
+    def insert(self, *offer: Operand) -> None:
+        state = self.epilogue.inputs[-1].number, self.epilogue.record.table("sink")
+        self.epilogue.function.call(None, "insert", *offer, *state)
+
+
+def _bits(mask: Value) -> Value:
+    return mask.view(Type("u", mask.type.lanes)).lane(0).to(I64)
 
 
 class Clear(NamedTuple):
@@ -123,10 +178,12 @@ def queries_of(task: Task) -> Iterator[tuple[Value, Value]]:
     workspace."""
     lists, start = task.record, task.index * task.record.task_queries
     with task.function.loop(start, (start + lists.task_queries).at_most(lists.queries)) as query:
-        yield (
-            query,
-            task.argument(0) + (lists.start + query * lists.ranges * (LIST_HEAD + lists.room)),
-        )
+        yield query, first_list(task, query)
+
+
+def first_list(task: Task, query: Value) -> Value:
+    lists = task.record
+    return task.argument(0) + (lists.start + query * lists.ranges * (LIST_HEAD + lists.room))
 
 
 def _generate_insert(module: Module, key_type: Type) -> None:

@@ -11,13 +11,15 @@ from ...jit.convert import element_of
 from ...jit.ir import POINTER, Value, Variable
 from ..epilogue import Epilogue
 from ..runtime.records import Record
+from ..target.caches import CACHE_LINE
 from ..target.isa import Isa
 from ..target.vectors import Access, add_lanes, load, read, spans, store
 
-_TOGETHER = 8  # vectors that lie along K
+_TOGETHER = 8  # sums
 
 
 class Corpus(NamedTuple):
+    vectors: int
     depth: int
     line: int  # bytes from one vector to the next
     step: int
@@ -36,10 +38,14 @@ class Lengths(NamedTuple):
         start += epilogue.first[not down] * corpus.line
         dtype = lengths.access.dtype
         lanes = min(isa.lanes(dtype), _TOGETHER) if self.is_along_k else isa.lanes(dtype)
+        if not self.is_along_k and self.access.columns == "unit":
+            lanes *= _TOGETHER  # so that each row of the corpus gives whole cache lines
         add_up = self._along if self.is_along_k else self._across
         with function.loop(0, count, lanes) as at:
             place, left = lengths.start + at * dtype.size, count - at
             with function.when((load(isa, place, lengths.element.vector(lanes), left) < 0).any()):
+                if not self.is_along_k:  # then those past a narrow band cost nothing more
+                    left = corpus.vectors - (epilogue.first[not down] + at)
                 found = add_up(isa, dtype, corpus, start + at * corpus.line, lanes, left)
                 if self.is_inverse:
                     found = found.equals(0).select(0, 1 / found.intrinsic("sqrt"))
@@ -63,7 +69,10 @@ class Lengths(NamedTuple):
     ) -> Value:
         total = _zeros(start, dtype, lanes)
         with start.function.loop(0, corpus.depth) as k:
-            x = read(isa, self.access, start + k * corpus.step, corpus.line, lanes, count, dtype)
+            row, size = start + k * corpus.step, lanes * self.access.dtype.size
+            for offset in range(size, 2 * size, CACHE_LINE):
+                (row + offset).prefetch(level=2)
+            x = read(isa, self.access, row, corpus.line, lanes, count, dtype)
             total.value = x.times_plus(x, total.value)
         return total.value
 
