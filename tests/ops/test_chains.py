@@ -103,3 +103,17 @@ X = np.ones((2, 3))
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(("dtype", "asked"), [("int32", "int32"), ("float64", "float32")])
+@pytest.mark.parametrize("subscripts", ["ij,jk,kl->li", "ij,jk,ki->"])
+def test_jax_need_not_hold_the_wide_products_on_the_way(dtype, asked, subscripts):
+    jax = pytest.importorskip("jax")
+    x = np.arange(9, dtype=dtype).reshape(3, 3)
+    operands = jax.numpy.asarray(x.astype(asked)), x, x
+    result = tm.einsum(subscripts, *operands, optimize=False, out_dtype=asked)
+    assert isinstance(result, jax.Array)
+    assert result.dtype == asked
+    np.testing.assert_array_equal(result, np.einsum(subscripts, x, x, x))
+    with pytest.raises(TypeError, match="choose an out_dtype"):
+        tm.einsum(subscripts, *operands)

@@ -18,6 +18,7 @@ from ..core.dtypes import (
 from ..core.expression import Expression
 from ..core.promotion import arithmetic
 from ..interop import tensors
+from ..interop.jax import JAX
 from ..interop.numpy import is_lazy
 from ..system import NO_FORK
 from ..weights.packed import Packed
@@ -54,6 +55,8 @@ def last_pair(
         return last.subscripts, held[0], tensors.ones(held[0], ()), usual
     for text, a, b in pairs:
         wide = _between(types[a], types[b], result, counts)
+        if wide.part.size == 8 and forms[a][0] is JAX:  # which may refuse to hold such a type
+            held[a] = tensors.as_numpy(held[a], names[a])
         if (
             wide.kind in "fc"
             and _is_double(wide)

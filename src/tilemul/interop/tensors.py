@@ -120,6 +120,10 @@ def _find_library(kind: type) -> Library:
     return FOREIGN if hasattr(kind, "__dlpack__") else NUMPY
 
 
+def is_jax(x: Any) -> bool:
+    return _library_of(type(x)) is JAX
+
+
 def _is_torch(kind: type) -> bool:
     return "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor)
 

@@ -7,13 +7,14 @@ import numpy as np
 
 from ..core.dtypes import BOOL, DType, as_dtype
 from ..core.stores import OutputStore, as_integer
+from ..dispatch.call import delivered
 from ..dispatch.chains import last_pair
 from ..dispatch.lowering import notation
 from ..dispatch.lowering.contraction import contraction
 from ..dispatch.reduction import simplified
 from ..dispatch.shortcuts import dispatch
 from ..interop.dynamo import untraced
-from ..interop.tensors import read_input
+from ..interop.tensors import is_jax, read_input
 
 
 @untraced
@@ -63,10 +64,13 @@ def einsum(
             out_dtype = narrow
     else:
         raise TypeError(f"a_zero_point and b_zero_point are for two operands, not {len(tensors)}")
-    return dispatch(
+    result = dispatch(
         simplified, contraction(subscripts, "einsum"), a, b, out, out_dtype, scale, bias, residual,
         activation, epilogue, precision, a_zero_point, b_zero_point, out_zero_point,
     )  # fmt: skip
+    if out is None and a is not tensors[0] and type(a) is np.ndarray and is_jax(tensors[0]):
+        return delivered(result, _type_of(result, "the result"), tensors[0])
+    return result
 
 
 def _type_of(x: Any, name: str) -> DType:
