@@ -1,6 +1,6 @@
 """Embeds sentences with MiniLM, stores them as int8 in a memory map, and searches them.
 
-It needs no PyTorch: only tilemul's `onnx` extra, and `tokenizers`.
+It needs no PyTorch: only tilemul's `onnx` extra, and `pip install huggingface_hub "tokenizers<1"`.
 """
 
 import itertools
