@@ -106,6 +106,7 @@ def test_a_tensors_shape_must_fit_its_bytes(dims):
             NotImplementedError,
             "'Frobnicate'",
         ),
+        ("z, y = com.microsoft.Gelu(x)", NotImplementedError, "the output 'y'"),
         ("y = Neg(z)", ValueError, "nothing gives the value 'z'"),
         ("z = Neg(y) y = Neg(z)", ValueError, "its own result"),
         ("y = Neg(x) y = Abs(x)", ValueError, "two values have the name 'y'"),

@@ -14,7 +14,7 @@ from .rules import check, fitted, require, rule, shaped
 from .sizes import same
 
 
-def _by_head(x: Node, heads: int) -> Node:
+def by_head(x: Node, heads: int) -> Node:
     """As (batch, head, token, depth)."""
     if len(x.shape) == 4:
         return x
@@ -22,14 +22,14 @@ def _by_head(x: Node, heads: int) -> Node:
     return transpose(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 1, 2)
 
 
-def _like(y: Node, x: Node) -> Node:
+def side_by_side(y: Node, x: Node) -> Node:
     """With its heads side by side again, if they came so."""
     batch, heads, tokens, depth = y.shape
     return y if len(x.shape) == 4 else reshape(transpose(y, 1, 2), (batch, tokens, heads * depth))
 
 
 @rule("Attention", as_given=True)
-def _attention(
+def attention(
     op: Operator,
     queries: Node,
     k: Node,
@@ -49,7 +49,7 @@ def _attention(
     softmax_precision: int = 1,
     qk_matmul_output_mode: int = 0,
 ) -> tuple[Node, ...]:
-    q, k, v = _by_head(queries, q_num_heads), _by_head(k, kv_num_heads), _by_head(v, kv_num_heads)
+    q, k, v = by_head(queries, q_num_heads), by_head(k, kv_num_heads), by_head(v, kv_num_heads)
     require(q.dtype == v.dtype and (not mask or mask.dtype in (BOOL, q.dtype)))
     check(bool(past_key) == bool(past_value) and not (past_key and lengths), "its past is unsound")
     if past_key and past_value:
@@ -75,9 +75,14 @@ def _attention(
     mask = _joined(mask, tests, scores)
     if is_fused:
         y = nodes.attention(q, k, v, mask, is_aligned, scale, op.precision)
-        return _like(y, queries), k, v
+        return side_by_side(y, queries), k, v
     y, *steps = _spelled_out(q, k, v, mask, scale, softcap)
-    return _like(cast(y, q.dtype), queries), k, v, cast(steps[qk_matmul_output_mode], q.dtype)
+    return (
+        side_by_side(cast(y, q.dtype), queries),
+        k,
+        v,
+        cast(steps[qk_matmul_output_mode], q.dtype),
+    )
 
 
 def _joined(mask: Node | None, tests: list[Node], scores: Any) -> Node | None:
@@ -117,7 +122,7 @@ def _spelled_out(q: Node, k: Node, v: Node, mask: Node | None, scale: float, cap
 
 
 @rule("RotaryEmbedding")
-def _rotary_embedding(
+def rotary_embedding(
     op: Operator,
     tokens: Node,
     cos: Node,
@@ -127,7 +132,7 @@ def _rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Node:
-    batch, _, length, depth = (x := _by_head(tokens, num_heads)).shape
+    batch, _, length, depth = (x := by_head(tokens, num_heads)).shape
     turned = rotary_embedding_dim or depth
     check(0 < turned <= depth and same(turned % 2, 0), "rotary_embedding_dim does not fit")
     half = turned // 2
@@ -145,4 +150,4 @@ def _rotary_embedding(
         sliced(x, 3, turned, depth - turned),
     )
     where = [{3: span} for span in (*spans, (turned, 1))]
-    return _like(nodes.assemble(x.shape, zip(pieces, where, strict=True)), tokens)
+    return side_by_side(nodes.assemble(x.shape, zip(pieces, where, strict=True)), tokens)

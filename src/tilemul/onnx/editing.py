@@ -31,6 +31,9 @@ class Editor:
         self._readers[name] = 1
         return name
 
+    def is_read(self, name: str) -> bool:
+        return self._readers[name] > 0
+
     def release(self, name: str) -> None:
         """One of its readers has gone. The file's weights and the packed ones are thus never all
         held at once."""

@@ -51,6 +51,8 @@ def pack_layers(model: Model, weights: Any, precision: str | None, skip: Iterabl
                     _pack_recurrent(editor, part, format)
                 editor.makers |= dict.fromkeys(part.outputs, part)
                 operators.append(part)
+            if lacking := [x for x in op.outputs if editor.is_read(x) and x not in editor.makers]:
+                raise NotImplementedError(f"the output {lacking[0]!r} of {op} cannot be computed")
         except (ValueError, TypeError) as error:
             raise ValueError(f"{model.name}: the weights of {op} cannot be used: {error}") from None
     model.operators = operators

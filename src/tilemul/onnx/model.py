@@ -10,10 +10,11 @@ from onnx import AttributeProto, defs, helper
 
 from ..core.dtypes import DType
 
-# What `microsoft.py` rewrites. The last is Microsoft's too, though it names no domain.
+# These have a rule, or `microsoft.py` rewrites them. The last is Microsoft's with no domain.
 _MICROSOFT = "Gelu FastGelu BiasGelu QuickGelu FusedMatMul MatMulNBits DynamicQuantizeLSTM"
 _MICROSOFT += " SkipLayerNormalization SkipSimplifiedLayerNormalization"
-_REWRITTEN = {*(f"com.microsoft.{x}" for x in _MICROSOFT.split()), "SimplifiedLayerNormalization"}
+_MICROSOFT += " GroupQueryAttention RotaryEmbedding"
+_OTHERS = {*(f"com.microsoft.{x}" for x in _MICROSOFT.split()), "SimplifiedLayerNormalization"}
 # Engines disagree on what any other value of these means.
 _FLAGS = {"keepdims", "noop_with_empty_axes", "ceil_mode", "is_causal", "interleaved"}
 
@@ -89,7 +90,7 @@ class Operator:
         kind = f"{domain}.{node.op_type}" if domain else node.op_type
         schema = schema_of(domain, node.op_type, opsets.get(domain, 0))
         op = cls(node, schema, kind, list(node.input), list(node.output), {})
-        if not schema and kind not in _REWRITTEN:
+        if not schema and kind not in _OTHERS:
             raise NotImplementedError(f"{op} is not one of ONNX's standard operators")
         for x in node.attribute:
             if (schema and schema.attributes.get(x.name) != x.type) or x.ref_attr_name:

@@ -19,6 +19,7 @@ from ..graph.nodes import Node, Shape
 from . import (  # noqa: F401  # they fill RULES
     attention,
     classical,
+    decoders,
     movement,
     pointwise,
     products,
@@ -139,7 +140,8 @@ def translated(op: Operator, arguments: list[Any]) -> tuple[Node, ...]:
     if not _takes(rule.apply, len(inputs), *op.attributes):
         raise NotImplementedError
     try:
-        _check_types(op, inputs)
+        if op.schema:  # or else its rule checks them
+            _check_types(op, inputs)
         results = _applied(rule, op, inputs)[: len(op.outputs)]
         if any(op.outputs[len(results) :]):
             raise NotImplementedError
