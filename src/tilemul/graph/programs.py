@@ -31,13 +31,17 @@ class Planned(NamedTuple):
 _Plan = TypeVar("_Plan", Planned, Planned | None)
 
 
-@lru_cache(4096)
 def planned(isa: Isa, job: Any, threads: int) -> Planned:
+    if isinstance(job, Scan):  # which may have steps for every turn, too many to keep
+        return Planned(_encoded(isa, scans.plan(job, threads, partial(_planned, isa))))
+    return _planned(isa, job, threads)
+
+
+@lru_cache(4096)
+def _planned(isa: Isa, job: Any, threads: int) -> Planned:
     if isinstance(job, Sweep):
         plan = lookup.plan if job.sources[-1].kind == PACKED else rowwise.plan
         return Planned(_encoded(isa, plan(isa, job, threads)))
-    if isinstance(job, Scan):
-        return Planned(_encoded(isa, scans.plan(job, threads, partial(planned, isa))))
     return _on_ladder(job, threads, _contraction)
 
 
