@@ -376,6 +376,14 @@ def test_a_short_time_fourier_transform(axes, onesided):
     assert not agreeing(proto, [{"x": normal(*axes)}]).summary().fallbacks
 
 
+def test_a_quiet_bin_of_a_fourier_transform_has_a_phase():
+    text = "(float[n, 20] x) => (float[n, 1, 11, 2] y) { y = STFT(x, step, window) }"
+    ours = session(text, step=5, window=np.hanning(21)[:20].astype("f"))
+    x = normal(2000, 1) + np.linspace(0, 1e-3, 2000, dtype="f")[:, None] * np.arange(20, dtype="f")
+    for signal in (x, x[:, :1].repeat(20, 1)):
+        assert ours.run(None, {"x": signal})[0].any(-1).all()
+
+
 @pytest.mark.parametrize("labels", ["int64s=[7, 8, 9]", 'strings=["a", "b", "c"]'])
 def test_a_classifier_of_scikit_learns(labels):
     text = f"""(float[n, 3] x) => (int64[?, ?] best, float[] odds) {{

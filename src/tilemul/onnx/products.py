@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from ..core.counting import ceil_div
+from ..core.dtypes import FLOAT64
 from ..graph import compose, nodes
 from ..graph.compose import unsqueezed
-from ..graph.nodes import Node, permute, reshape
+from ..graph.nodes import Node, cast, permute, reshape
 from .constants import constant, is_packed
 from .model import Operator
 from .rules import alike, check, fitted, require, rule, shaped, value
 from .sizes import same
 from .windows import for_each, shared_out, windows
 
-_LONGEST_FRAME = 4096  # of a Fourier transform that runs as a product
+_LONGEST_FRAME = 2048  # of a Fourier transform that runs as a product
 
 
 def matrices(a: Node, b: Node) -> tuple[Node, Node, tuple[Any, ...]]:
@@ -100,17 +101,20 @@ def _einsum(op: Operator, *operands: Node, equation: str) -> Node:
 def _short_time_fourier_transform(
     op: Operator, x: Node, step: Node, window: Any = None, length: Any = None, onesided: int = 1
 ) -> Node:
-    """Of a real signal, which ONNX Runtime also takes without its last axis."""
+    """Of a real signal, which ONNX Runtime also takes without its last axis. In float32 a quiet bin
+    would now and then cancel to 0 + 0i, whose phase a voice computes as NaN."""
     check(len(x.shape) in (2, 3), "the signal needs three axes")
     require(same(math.prod(x.shape[2:]), 1))
     size = int(value(length) if length else math.prod(window.shape) if window else x.shape[1])
     check(0 < size <= x.shape[1] and (hop := int(value(step))) > 0, "no frame fits the signal")
     require(size <= _LONGEST_FRAME)
     frames = nodes.windows(reshape(x, x.shape[:2]), 1, (x.shape[1] - size) // hop + 1, size, hop)
-    waves = (np.fft.rfft if onesided else np.fft.fft)(np.eye(size, dtype=x.dtype.to_numpy()))
-    basis = constant(np.ascontiguousarray(waves).view(x.dtype.to_numpy()))
-    y = nodes.product(frames * shaped(window, [size]) if window else frames, basis)
-    return reshape(y, (*y.shape[:2], waves.shape[1], 2))
+    bins = size // 2 + 1 if onesided else size
+    waves = np.exp(np.outer(range(size), range(bins)) % size * (-2j * np.pi / size))
+    if window:
+        frames = cast(frames, FLOAT64) * cast(shaped(window, [size]), FLOAT64)
+    y = nodes.product(cast(frames, FLOAT64), constant(waves.view(np.float64)))
+    return reshape(cast(y, x.dtype), (*y.shape[:2], bins, 2))
 
 
 def convolved(
