@@ -50,6 +50,11 @@ def sealing_generate(module: Any) -> Any:
     return resolve_name("tilemul.torch.compiling:SealingGenerate")(module)
 
 
+def beam_reordering(module: Any) -> Any:
+    """The `_reorder_cache` of such a module."""
+    return resolve_name("tilemul.torch.compiling:BeamReordering")(module)
+
+
 def quantisation_config(fields: dict[str, Any]) -> Any:
     """A `TilemulConfig`, from what config.json would hold."""
     return resolve_name("tilemul.transformers:TilemulConfig").from_dict(fields)

@@ -103,6 +103,33 @@ def test_each_family_replays_its_steps_with_no_fallback(kind, monkeypatch):
     same(kind, sound if kind == "whisper" else PADDED, num_beams=2)
 
 
+@pytest.mark.parametrize("rows", [[0, 1], [0, 0, 1]])
+def test_beams_share_their_encoders_keys(rows, monkeypatch):
+    inputs = {name: x[rows] for name, x in PADDED.items()}
+    with tm.profile() as steps:
+        caches = [x.cache.cross_attention_cache for x in same("t5", inputs, 4, num_beams=3)]
+    assert_close(*map(tensors, caches), **NEAR)
+    assert any(x.shape.startswith(f"{8 * len(rows)} of 3 x 9,") for x in steps)
+    moves = calls(monkeypatch, transformers.DynamicLayer, "reorder_cache")
+    pair("t5")[0].generate(**inputs, max_new_tokens=4, num_beams=3)
+    assert len(moves) == 4  # of the decoder's own keys
+
+
+@pytest.mark.parametrize("change", ["write", "cross over"])
+def test_beams_that_come_to_differ_share_no_more(change):
+    encoded, logits = pair("t5")[1].encoder(IDS[[0, 0, 1, 1]]), []
+    for model in pair("t5"):
+        named = {"encoder_outputs": encoded, "decoder_input_ids": IDS[0, :4, None].clone()}
+        cache = pair("t5")[1](**named).cache
+        reorder = getattr(model, "_reorder_cache", type(cache).reorder_cache)
+        reorder(cache, torch.tensor([1, 0, 2, 2]))
+        if change == "write":
+            cache.cross_attention_cache.layers[0].values[1] *= 2
+        reorder(cache, torch.tensor([1, 0, 3, 2] if change == "write" else [2, 0, 3, 1]))
+        logits.append(model(**named, cache=cache).logits)
+    assert_close(*logits, **NEAR)
+
+
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_a_token_costs_no_plan_capture_or_copy(kind, monkeypatch):
     same(kind, tokens=135)
@@ -347,8 +374,8 @@ def test_a_padded_prompt_makes_nothing_square():
 
 
 def test_a_pickled_model_generates_for_itself():
-    twin = pickle.loads(pickle.dumps(pair("llama")[0]))
-    assert twin.generate.module is twin.forward.module is twin
+    twin = pickle.loads(pickle.dumps(pair("t5")[0]))
+    assert twin.generate.module is twin.forward.module is twin._reorder_cache.module is twin
 
 
 def test_a_compiled_model_is_calibrated_by_generating():

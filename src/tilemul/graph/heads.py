@@ -6,32 +6,51 @@ from functools import partial, reduce
 
 from ..core.dtypes import BOOL, INT64
 from . import nodes
-from .nodes import Node, Size, elementwise, resized, unexpanded
+from .nodes import Node, Shape, Size, elementwise, resized, unexpanded
 from .passes import rewritten
 
 
 def read_keys_in_place(outputs: Sequence[Node]) -> list[Node]:
-    """Keys and values need not be repeated for each head of their group, nor widened."""
+    """Keys and values need not be repeated for each head of their group or each beam, nor
+    widened."""
 
     def rule(node: Node) -> Node:
         if node.operation != "attention":
             return node
         q, k, v, *mask = node.inputs
-        if (pair := [_unrepeated(k), _unrepeated(v)])[0].shape[-3:-2] == pair[1].shape[-3:-2]:
+        if (pair := [_unrepeated(x, -3) for x in (k, v)])[0].shape[-3:-2] == pair[1].shape[-3:-2]:
             k, v = pair
+        if len(node.shape) == 4 and node.shape[2] == 1 and not node.options.settings[0]:
+            keys, values = (_unrepeated(x, -4) for x in (k, v))
+            if keys is not k and values is not v and keys.shape[:-3] == values.shape[:-3]:
+                return _beams_as_queries(node, k.inputs[0].shape[-5:-3], keys, values)
         return replace(node, inputs=(q, _unwidened(k), _unwidened(v), *mask))
 
     return rewritten(outputs, rule)
 
 
-def _unrepeated(x: Node) -> Node:
-    if x.operation != "reshape" or len(x.shape) < 3 or x.inputs[0].operation != "expand":
+def _unrepeated(x: Node, axis: int) -> Node:
+    if x.operation != "reshape" or len(x.shape) < -axis or x.inputs[0].operation != "expand":
         return x
     spread, (source,) = x.inputs[0].shape, x.inputs[0].inputs
-    if spread[:-4] + spread[-2:] != x.shape[:-3] + x.shape[-2:] or len(spread) <= len(x.shape):
+    others = spread[: axis - 1] + spread[axis + 1 :]
+    if others != resized(x.shape, axis) or len(spread) <= len(x.shape):
         return x
-    is_repeated = source.shape == resized(spread, -3, 1)
-    return nodes.reshape(source, resized(spread, -3)) if is_repeated else x
+    is_repeated = source.shape == resized(spread, axis, 1)
+    return nodes.reshape(source, resized(spread, axis)) if is_repeated else x
+
+
+def _beams_as_queries(node: Node, split: Shape, k: Node, v: Node) -> Node:
+    """One pass over an input's keys serves all its beams. `split` is (inputs, beams)."""
+
+    def gathered(x: Node) -> Node:
+        _, heads, _, length = shape = nodes.broadcast(x.shape, (node.shape[0], 1, 1, 1))
+        return nodes.transpose(nodes.reshape(nodes.expand(x, shape), (*split, heads, length)), 1, 2)
+
+    q, _, _, *mask = node.inputs
+    inputs = gathered(q), _unwidened(k), _unwidened(v), *map(gathered, mask)
+    joint = replace(node, inputs=inputs, shape=(*inputs[0].shape[:3], node.shape[3]))
+    return nodes.reshape(nodes.transpose(joint, 1, 2), node.shape)
 
 
 def _unwidened(x: Node) -> Node:
@@ -86,12 +105,11 @@ def _first(x: Node, line: tuple[Size, Size]) -> Size | None:
     """Where x starts, if it is a row or a column of that shape which counts upwards."""
     if x.dtype != INT64 or nodes.broadcast(x.shape, (1, 1)) != (*[1] * (len(x.shape) - 2), *line):
         return None
-    if x.operation == "arange":
-        return 0
-    if x.operation == "reshape":
-        turned = _first(x.inputs[0], (line[1], line[0]))
-        return _first(x.inputs[0], line) if turned is None else turned
-    if x.operation not in ("add", "subtract") or x.inputs[1].operation != "number":
-        return None
-    first, step = _first(x.inputs[0], line), x.inputs[1].options
-    return None if first is None else first + (step if x.operation == "add" else -step)
+    first: Size = 0
+    while x.operation != "arange":
+        if x.operation in ("add", "subtract") and x.inputs[1].operation == "number":
+            first += x.inputs[1].options * (1 if x.operation == "add" else -1)
+        elif x.operation != "reshape":
+            return None
+        x = x.inputs[0]
+    return first

@@ -89,6 +89,20 @@ class SealingGenerate(_StandIn):
             stock.sealed.reset(token)
 
 
+class BeamReordering(_StandIn):
+    """Beam search calls this, if a model has it, to reorder the cache after each token."""
+
+    method = "_reorder_cache"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.beam_reordering, (self.module,)
+
+    def __call__(self, cache: Any, order: Any) -> Any:
+        decoder = getattr(self.module.forward, "_decoder", None)
+        (decoder.moving_part(cache, order) if decoder else cache).reorder_cache(order)
+        return cache
+
+
 class CompiledForward(_StandIn):
     """Serves `module(x)` and `module.forward(x)`."""
 
@@ -202,6 +216,8 @@ def compile_in_place(model: nn.Module) -> None:
         CompiledForward.install(module)
         if _is_of_transformers(module) and hasattr(type(module), "generate"):
             SealingGenerate.install(module)
+            if module.config.is_encoder_decoder and not hasattr(type(module), "_reorder_cache"):
+                BeamReordering.install(module)
 
 
 def fallbacks_of(model: nn.Module) -> Counter[str]:

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch._dynamo.exc import FailOnRecompileLimitHit
+from transformers import DynamicLayer
 
 from ..compiler.backend import modes
 from ..compiler.stages import Outdated
@@ -18,7 +19,7 @@ from ..layers import SwappedLayer
 from . import static, stock
 from .replay import Replay, Run, Snapshot
 from .room import Crossed, Room, can_grow
-from .steps import Step, cache_name, step_of
+from .steps import Step, cache_name, crossed_layers, step_of
 
 _log = logging.getLogger("tilemul")
 _runs: ContextVar[list[Run]] = ContextVar("runs")
@@ -30,7 +31,6 @@ class _Kept:
     """With each cache."""
 
     room: Room
-    crossed: Crossed
     replays: dict[Any, Replay] = field(default_factory=dict)
 
 
@@ -38,6 +38,7 @@ class Decoder:
     def __init__(self, module: Any, compiled: Callable[..., Any]) -> None:
         self._module, self._compiled = module, compiled(static.step, _recording, fullgraph=True)
         self._kept: WeakKeyDictionary[Any, _Kept] = WeakKeyDictionary()
+        self._crossed: WeakKeyDictionary[Any, Crossed] = WeakKeyDictionary()
         self._refusals: dict[Any, Any] = {}  # the model's outline, for each kind of step
 
     def __call__(self, arguments: Any, named: dict[str, Any], whole: Callable[[], Any]) -> Any:
@@ -81,26 +82,42 @@ class Decoder:
             return None
         if kept and kept.room.can_take(step.layers) and step.stop <= kept.room.end:
             return kept
+        self._kept[step.cache] = kept = _Kept(Room(step.layers, step.stop, self._rounds()))
+        return kept
+
+    def _rounds(self) -> bool:
         layers = (x for x in self._module.modules() if isinstance(x, SwappedLayer))
         precisions = {x.tilemul_precision for x in layers}
-        rounds = bool(precisions) and precisions.isdisjoint((None, "tf32"))
-        crossed = kept.crossed if kept else Crossed(rounds)
-        self._kept[step.cache] = kept = _Kept(Room(step.layers, step.stop, rounds), crossed)
-        return kept
+        return bool(precisions) and precisions.isdisjoint((None, "tf32"))
+
+    def _crossed_of(self, cache: Any, has_beams: bool = False) -> Crossed:
+        if cache not in self._crossed:
+            self._crossed[cache] = Crossed(crossed_layers(cache), self._rounds(), has_beams)
+        return self._crossed[cache]
+
+    def moving_part(self, cache: Any, order: Any) -> Any:
+        """What has to be reordered when beams are. An input's beams share its encoder's keys."""
+        layers = crossed_layers(cache)
+        is_plain = layers and all(type(x) is DynamicLayer and x.keys.is_cpu for x in layers)
+        if is_plain and self._crossed_of(cache, True).is_unmoved_by(layers, order):
+            return cache.self_attention_cache
+        return cache
 
     def _run(self, step: Step, kept: _Kept) -> tuple[type, dict[str, Any]]:
         room, named = kept.room, step.named
         if (mask := named.get(step.names.mask)) is not None:
             named[step.names.mask] = torch.constant_pad_nd(mask, (0, room.end - step.stop))
         length = torch.scalar_tensor(step.length, dtype=torch.int64, device="cpu")
-        buffers, crossed = [x.tensor for x in room.buffers], kept.crossed.tensors(step.crossed)
+        encoded = self._crossed_of(step.cache)
+        buffers, crossed = [x.tensor for x in room.buffers], encoded.tensors(step.crossed)
         tensors = [*filter(torch.is_tensor, named.values()), *crossed, length, *buffers]
         signature = *named, *map(_form, (*named.values(), *crossed)), modes()
         if (replay := kept.replays.get(signature)) and replay.holds():
             with suppress(Outdated):
                 return replay(tensors)
         offsets = [x.offset if x.layer.is_sliding else None for x in room.buffers[::2]]
-        held = static.Held(length, buffers, offsets, crossed, kept.crossed.dtype, room.rounds)
+        dtype = step.crossed[0].keys.dtype if crossed else None
+        held = static.Held(length, buffers, offsets, crossed, dtype, encoded.beams, room.rounds)
         token = _runs.set(runs := list[Run]())
         try:
             kind, fields = self._compiled(self._module, named, step.names, held)

@@ -1,5 +1,6 @@
 """The memory that a `DynamicCache` grows in."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -123,29 +124,47 @@ class Room:
 
 
 class Crossed:
-    """The keys and values that an encoder gave, which no step changes."""
+    """The keys and values that an encoder gave, which no step changes. A model reads the cache's
+    own as they are, so steps get a rounded copy; or with `has_beams`, those of each input once."""
 
-    def __init__(self, rounds: bool) -> None:
-        self._rounds, self._seen, self._rounded = rounds, list[Any](), list[Any]()
+    def __init__(self, layers: Sequence[Any], rounds: bool, has_beams: bool = False) -> None:
+        self._seen, self._held, self.beams = list[Any](), list[Any](), 1
+        if not (rounds or has_beams):
+            return
+        with private.unobserved():
+            for layer in layers:  # inference mode would hide a write
+                layer.keys, layer.values = (
+                    x.clone() if x.is_inference() else x for x in (layer.keys, layer.values)
+                )
+        found = _tensors(layers)
+        self._seen, self.beams = [(x, x._version) for x in found], _run(found) if has_beams else 1
+        self._held = [x[:: self.beams].to(_held_as(x.dtype, rounds)).contiguous() for x in found]
 
     def tensors(self, layers: Sequence[Any]) -> list[Any]:
-        """A model reads the cache's own as they are, so these round a copy. Beams would need a new
-        one for each step, and do without."""
-        if self._rounds and not self._seen:
-            with private.unobserved():
-                for layer in layers:  # inference mode would hide a write
-                    layer.keys, layer.values = (
-                        x.clone() if x.is_inference() else x for x in (layer.keys, layer.values)
-                    )
-        found = [x for layer in layers for x in (layer.keys, layer.values)]
-        self.dtype = found[0].dtype if found else None
-        if self._rounds and not self._seen:
-            self._seen = [(x, x._version) for x in found]
-            self._rounded = [x.to(_held_as(x.dtype, True)).contiguous() for x in found]
+        """Once anything has changed them, they are the cache's own."""
+        found = _tensors(layers)
         pairs = zip(found, self._seen, strict=False)
-        if not (self._rounds and all(x is y and x._version == n for x, (y, n) in pairs)):
-            self._rounds, self._seen, self._rounded = False, [], []
-        return self._rounded or found
+        if len(found) != len(self._seen) or any(x is not y or x._version != n for x, (y, n) in pairs):
+            self._seen, self._held, self.beams = [], [], 1
+        return self._held or found
+
+    def is_unmoved_by(self, layers: Sequence[Any], order: Any) -> bool:
+        """Whether each sequence would get the values that it has."""
+        inputs = torch.arange(len(self.tensors(layers)[0]) * self.beams) // self.beams
+        return bool(torch.equal(order.long() // self.beams, inputs))
+
+
+def _tensors(layers: Sequence[Any]) -> list[Any]:
+    return [x for layer in layers for x in (layer.keys, layer.values)]
+
+
+def _run(tensors: list[Any]) -> int:
+    """The most sequences that the batch can be cut into runs of, so that each run's are equal."""
+    run = batch = len(tensors[0])
+    for i in range(1, batch):
+        if i % run and not all(torch.equal(x[i - 1], x[i]) for x in tensors):
+            run = math.gcd(run, i)
+    return run
 
 
 def _first_kept(layer: Any) -> int:

@@ -52,6 +52,7 @@ class Held(NamedTuple):
     offsets: list[int | None]
     crossed: list[Any]
     crossed_type: Any  # before they were rounded
+    beams: int  # sequences for each of their rows
     rounds: bool
 
 
@@ -76,6 +77,8 @@ def step(
     cache = Cache(layers)
     if held.crossed:
         crossed, others = [x.to(held.crossed_type) for x in held.crossed], []
+        if held.beams > 1:
+            crossed = [x[:, None].expand(-1, held.beams, -1, -1, -1).flatten(0, 1) for x in crossed]
         for keys, values in zip(crossed[::2], crossed[1::2], strict=True):
             others.append(layer := DynamicLayer())
             layer.keys, layer.values, layer.is_initialized = keys, values, True

@@ -36,6 +36,12 @@ def cache_name(named: dict[str, Any]) -> str | None:
     return next((name for name, x in named.items() if isinstance(x, Cache)), None)
 
 
+def crossed_layers(cache: Any) -> list[Any]:
+    """Those of an encoder's keys and values, if the cache has them all."""
+    layers = cache.cross_attention_cache.layers if type(cache) is EncoderDecoderCache else []
+    return layers if all(cache.is_updated.get(i) for i in range(len(layers))) else []
+
+
 def step_of(module: Any, arguments: Any, named: dict[str, Any], name: str) -> Step | None:
     whole = own = (named := dict(named)).pop(name)
     if arguments:
@@ -43,11 +49,8 @@ def step_of(module: Any, arguments: Any, named: dict[str, Any], name: str) -> St
         if arguments[1:] or first != "input_ids" or first in named:
             return None
         named["input_ids"] = arguments[0]
-    crossed = []
-    if type(whole) is EncoderDecoderCache:
-        own, crossed = whole.self_attention_cache, whole.cross_attention_cache.layers
-        if not (crossed and all(map(whole.is_updated.get, range(len(crossed))))):
-            return None
+    if crossed := crossed_layers(whole):
+        own = whole.self_attention_cache
     if type(own) is not DynamicCache or own.offloading or named.get("use_cache") is False:
         return None
     if named.get("output_attentions") or module.config.output_attentions:  # they are as long as it
