@@ -1,5 +1,7 @@
 """`tilemul pack` on a model's folder."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 import tilemul as tm
 from tilemul.torch import accelerate, summary
+from tilemul.transformers import TilemulConfig
 
 
 def test_a_models_folder_becomes_a_packed_one(run, tmp_path):  # noqa: F811
@@ -55,6 +58,19 @@ def test_tensors_that_only_another_class_uses_are_kept(run, tmp_path):  # noqa: 
     torch.testing.assert_close(
         base(IDS).pooler_output, model.bert(IDS).pooler_output, atol=0.1, rtol=0
     )
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_truncated_pickle_is_named(run, is_zip):  # noqa: F811
+    (model := bert(transformers.BertModel)).config.save_pretrained("in")
+    torch.save(
+        model.state_dict(), path := "in/pytorch_model.bin", _use_new_zipfile_serialization=is_zip
+    )
+    for size in (5000, 10, 0):
+        os.truncate(path, size)
+        assert "pytorch_model.bin' cannot be loaded: it is truncated" in run("pack in out", 1)
+    with pytest.raises(ValueError, match=r"pytorch_model\.bin.*truncated"):
+        AutoModel.from_pretrained("in", quantization_config=TilemulConfig(), dtype=torch.float32)
 
 
 def test_spare_tensors_under_old_names_or_numbered_ones(run):  # noqa: F811

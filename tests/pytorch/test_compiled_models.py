@@ -87,6 +87,14 @@ def test_formats_give_the_uncompiled_results(weights, precision):
     assert_close(accelerate(copy.deepcopy(plain), compile=True)(x), plain(x), **NEAR)
 
 
+def test_pytorchs_own_encoder_is_native():
+    layer = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True)
+    fast, model = pair(nn.TransformerEncoder(layer, 1, enable_nested_tensor=False), compile=True)
+    x, named = torch.randn(2, 5, 16), {"src_key_padding_mask": text(2, 5)["attention_mask"] == 0}
+    assert_close(fast(x, **named), model(x, **named), **NEAR)
+    assert summary(fast).fallbacks == {}
+
+
 def test_a_block_is_two_kernels_and_its_norms_numbers():
     fast, _ = pair(Block(), compile=True)
     assert sorted(steps(fast, torch.randn(2, 8, 5, 5))) == ["conv2d"] * 2 + ["element-wise"] * 2

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch_models import NEAR, seeded
 
 import tilemul as tm
+from tilemul.graph.plan import Plan
 from tilemul.torch import summary
 from tilemul.torch.compiler.backend import backend
 
@@ -240,6 +241,35 @@ def test_a_write_to_an_input_is_kept(name):
         assert_close((fast(*inputs), inputs), (WRITES[name](*twins), twins), **NEAR)
     assert set(report) <= {"cumprod"}
     assert inputs[0]._version
+
+
+def test_a_number_is_put_where_a_mask_says():
+    def function(x, mask):
+        y, z = x * 2, x + 1
+        y[mask], z[mask[:, 0]] = 0.5, x.max()
+        return y, z
+
+    same(function, torch.randn(3, 4, 5), torch.arange(12).view(3, 4) % 8 == 0)
+
+
+def test_a_number_that_is_only_checked_needs_no_plan(monkeypatch):
+    def function(x, length):
+        torch.ones(length.item())
+        return x * 2
+
+    fast, _ = compiled(function, fullgraph=True)
+    fast(torch.ones(3), torch.tensor(5))
+    monkeypatch.setattr(Plan, "__init__", None)
+    assert fast(torch.ones(3), torch.tensor(6)).tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_uneven_adaptive_pools_take_few_steps(dynamic):
+    def function(x):
+        return F.adaptive_avg_pool2d(x, (3, 7)), F.adaptive_avg_pool1d(x[0], 4)
+
+    (x := torch.randn(2, 3, 101, 5))[0, 0, 34, 0] = math.inf
+    assert sum("gather" in step for step in same(function, x, dynamic=dynamic)) <= 4
 
 
 def test_a_write_shows_in_an_input_that_shares_its_memory():

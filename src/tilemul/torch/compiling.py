@@ -1,6 +1,7 @@
 """`accelerate(compile=True)`: a `forward` that runs through Dynamo and tilemul's back end."""
 
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -151,13 +152,15 @@ class CompiledForward(_StandIn):
         )
 
         calls = count()  # the first one captures
+        own_thread = threading.local()
 
         def call(*arguments: Any, **named: Any) -> Any:
-            with (
-                torch._dynamo.config.patch(_settings()),
-                nullcontext() if next(calls) else uncollected(),
-            ):
-                return compiled(*arguments, **named)
+            # Making one defines a class, which takes long. A call within this one makes another.
+            patch = vars(own_thread).pop("patch", None) or torch._dynamo.config.patch(_settings())
+            with patch, nullcontext() if next(calls) else uncollected():
+                result = compiled(*arguments, **named)
+            own_thread.patch = patch
+            return result
 
         return call
 
@@ -212,6 +215,10 @@ def entries(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def compile_in_place(model: nn.Module) -> None:
+    for layer in model.modules():
+        # Dynamo misses that a packed weight rules out PyTorch's one operator for the whole layer.
+        if isinstance(layer, nn.TransformerEncoderLayer):
+            layer.activation_relu_or_gelu = 0
     for module in entries(model):
         CompiledForward.install(module)
         if _is_of_transformers(module) and hasattr(type(module), "generate"):

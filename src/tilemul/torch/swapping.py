@@ -236,12 +236,9 @@ def _packed(
     if value is None and _is_packed(weight, format) and weight.held.form == form:
         return weight.held  # type: ignore[no-any-return]
     if type(value) is not Packed:
-        try:
-            values = weight.held.read() if type(weight) is PackedWeight else weight.detach()
-            values = values if value is None else _values_for(weight, value)
-            value = packed_from(values, form, format, None, calibration)
-        except ValueError as error:
-            raise ValueError(f"{_subject(owners)} {str(error).partition(' ')[2]}") from None
+        values = weight.held.read() if type(weight) is PackedWeight else weight.detach()
+        values = values if value is None else _values_for(weight, value)
+        value = packed_from(values, form, format, None, calibration, _subject(owners))
     return Values(form, value.to(form.device))
 
 

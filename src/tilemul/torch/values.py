@@ -6,6 +6,7 @@ rounding it, and frees the floats if nothing else holds them. Floats that belong
 would have to be compared on every call, so the layer runs on them as PyTorch's own.
 """
 
+import re
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -37,13 +38,21 @@ def obstacle(tensor: Any, is_stack: bool, devices: tuple[str, ...] = ("cpu", "cu
 
 
 def packed_from(
-    tensor: Any, form: "Form", format: str | None, group: int | None = None, calibration: Any = None
+    tensor: Any,
+    form: "Form",
+    format: str | None,
+    group: int | None = None,
+    calibration: Any = None,
+    subject: str = "it",
 ) -> Packed:
-    if tensor.ndim > 2 and not form.is_stack:
-        return calibrated_filter(tensor, format, 1, group, calibration)
-    return pack(
-        tensor.mT if form.is_turned else tensor, format, group=group, activations=calibration
-    )
+    """Errors speak of `subject`, where `pack`'s speak of its own argument."""
+    try:
+        if tensor.ndim > 2 and not form.is_stack:
+            return calibrated_filter(tensor, format, 1, group, calibration)
+        matrices = tensor.mT if form.is_turned else tensor
+        return pack(matrices, format, group=group, activations=calibration)
+    except ValueError as error:
+        raise ValueError(re.sub(r"^[bw]\b", lambda _: subject, str(error))) from None
 
 
 def _same_bits(a: Any, b: Any) -> bool:

@@ -30,7 +30,7 @@ from ..torch.parameter import PackedWeight
 from ..weights.packed import Packed
 from ..weights.transfer import on_host
 from .config import METHOD, TilemulConfig
-from .loading import is_in_a_layer, steps_of
+from .loading import check_pickles, is_in_a_layer, steps_of
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|gguf|h5|msgpack|onnx|ot|pth?|tflite)(\.index.*\.json)?"
@@ -72,6 +72,8 @@ def _loaded(source: Path, recipe: Recipe, progress: Progress) -> tuple[Any, list
         with torch.device("meta"):
             tensors = kind(config).state_dict()
 
+    if not any(source.glob("*.safetensors")):  # Transformers may read one before `Loading` does
+        check_pickles(source.glob("pytorch_model*.bin"))
     skip = {x.rpartition(".")[0] for x in matching(tensors, recipe.skip, "--skip")}
     named = [
         x

@@ -5,8 +5,11 @@ wants. For a weight that is packed already, that is only a marker, and its value
 """
 
 import re
-from contextlib import AbstractContextManager
+import struct
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,7 @@ from transformers.core_model_loading import (
     WeightRenaming,
     rename_source_key,
 )
+from transformers.modeling_utils import load_state_dict
 
 from .. import system
 from ..files.common import Part, blaming
@@ -45,6 +49,17 @@ def check_shape(shape: tuple[int, ...], form: Form) -> None:
         raise ValueError(f"its shape is {shape}, and the model's configuration needs {form.shape}")
 
 
+def check_pickles(files: Iterable[Path]) -> None:
+    """PyTorch's error for a damaged one does not name it. What it will not trust is left to
+    Transformers, whose caller may permit that."""
+    for path in (x for x in files if x.suffix == ".bin"):
+        with blaming(path), suppress(UnpicklingError):
+            try:
+                load_state_dict(str(path), map_location="meta")
+            except (RuntimeError, EOFError, IndexError, OSError, struct.error) as error:
+                raise ValueError("it is truncated or damaged") from error
+
+
 def steps_of(conversions: list[Any]) -> list[list[Any]]:
     """Those that only rename, and those that convert."""
     kinds = WeightRenaming, WeightConverter
@@ -71,6 +86,7 @@ class Loading(ConversionOps):
         with Snapshot() as snapshot:
             is_readable = files and self.first.suffix == ".safetensors"
             parts = parts_of(snapshot, self.first) if is_readable else []
+            check_pickles(files)
             self.is_saved = any(part.model for part in parts)
             if self.is_saved or self.ready:
                 self._drop_conversions([*self.ready, *(x for y in parts for x in y.tensors)])
@@ -192,12 +208,8 @@ class Loading(ConversionOps):
         format = self.formats[id(self.expected[name])]
 
         def pack(floats: Any, form: Form) -> Packed:
-            try:
-                packed = packed_from(
-                    floats, form, format, self.config.group if format in QUANTISERS else None
-                )
-            except ValueError as error:
-                raise ValueError(f"it {str(error).partition(' ')[2]}") from None
+            group = self.config.group if format in QUANTISERS else None
+            packed = packed_from(floats, form, format, group)
             for watch in self.watchers:
                 watch(name, floats.T if form.is_turned else floats, packed)
             if floats.nbytes > 1 << 22:  # or holes of that size would pile up between the weights

@@ -97,6 +97,10 @@ def _index_put(
     _: Like, x: Node, indices: list[Node | None], values: Node, accumulate: bool
 ) -> Node:
     *others, index = indices
+    if index and index.dtype == BOOL and not (others or accumulate or values.shape):
+        require(index.shape == x.shape[: len(index.shape)])
+        chosen = compose.unsqueezed(index, len(x.shape) - len(index.shape))
+        return nodes.elementwise("where", chosen, typed(values, x.dtype), x)
     require(index and not (accumulate or any(others) or 0 in x.shape))
     assert index
     require(index.dtype == INT64 and len(index.shape) == 1 and len(values.shape) <= len(x.shape))

@@ -34,6 +34,15 @@ def _multiply_add(out: Like, c: Node, a: Node, b: Node, beta: Any, alpha: Any) -
 
 @rule("linear")
 def _linear(out: Like, x: Node, weight: Node, bias: Node | None) -> Node:
+    if (
+        x.operation == "permute"
+        and x.options == (1, 0, 2)
+        and weight.shape[1:]
+        and not (bias and bias.shape[1:])
+    ):
+        # So `nn.MultiheadAttention` has it. As they lie, its rows are those of one matrix.
+        rows = out._replace(shape=(out.shape[1], out.shape[0], out.shape[2]))
+        return nodes.transpose(_linear(rows, x.inputs[0], weight, bias), 0, 1)
     return _biased(_product(out, x, nodes.transpose(weight, 0, -1), None), bias)
 
 

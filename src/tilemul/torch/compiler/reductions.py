@@ -141,9 +141,24 @@ def _average_pool(out: Like, x: Node, size: Any, stride: Any, padding: Any, *res
 
 
 @rule("adaptive_avg_pool2d")
-def _global_pool(out: Like, x: Node, size: list[Any]) -> Node:
-    require(size == [1, 1])
-    return _mean(out, x, [-2, -1])
+def _adaptive_pool(out: Like, x: Node, size: list[Any]) -> Node:
+    """PyTorch's decomposition of uneven windows has a step for each of their elements."""
+    if size == [1, 1]:
+        return _mean(out, x, [-2, -1])
+    is_even = all(n % count == 0 for n, count in zip(x.shape[-2:], size, strict=True) if count)
+    require(x.dtype.is_float and not is_even and 0 not in x.shape + out.shape)
+    x = wide(x)
+    for axis, count in enumerate(size, len(x.shape) - 2):
+        n, after = x.shape[axis], len(x.shape) - 1 - axis
+        edges = compose.positions((count, 1), 0) * n
+        starts, stops = (elementwise("floor_divide", edges + i, count) for i in (0, n + count - 1))
+        places = starts + nodes.arange((n - 1) // count + 2)
+        inside = compose.unsqueezed(elementwise("less", places, stops), after)
+        taps = compose.look_up(x, {axis: elementwise("minimum", places, n - 1)})
+        total = reduce("sum", elementwise("where", inside, taps, 0), [axis + 1])
+        means = total / cast(compose.unsqueezed(stops - starts, after), x.dtype)
+        x = reshape(means, nodes.resized(x.shape, axis, count))
+    return cast(x, out.dtype)
 
 
 rule("max_pool1d")(partial(_max_pool, 1))

@@ -96,11 +96,20 @@ class Schedule:
 
         outputs = rewritten([*(x.node for x in draft.results), *draft.writes], rule, is_foreign)
         results = [x._replace(node=node) for x, node in zip(draft.results, outputs, strict=False)]
+        # A number that nothing uses would get a plan for each of its values.
+        used = _symbols_in([results, *((x.shape, x.options) for x in nodes.in_order(outputs))])
+        symbols = {name: held for name, held in draft.symbols.items() if name in used}
         draft.call.target = Stage(
-            tuple(draft.symbols), [*plain, *packed], results, outputs[len(results) :]
+            tuple(symbols), [*plain, *packed], results, outputs[len(results) :]
         )
-        draft.call.args = tuple(draft.symbols.values()), [*plain.values()], [*packed.values()]
+        draft.call.args = tuple(symbols.values()), [*plain.values()], [*packed.values()]
 
     def _handed_on(self, node: Node) -> Any:
         stage = bisect(self._firsts, node.serial) - 1
         return self._drafts[stage].handed_on.get(node) or self.result(stage, node, None)
+
+
+def _symbols_in(tree: Any) -> set[Any]:
+    if isinstance(tree, tuple | list):
+        return set().union(*map(_symbols_in, tree))
+    return set(getattr(tree, "free_symbols", ()))

@@ -144,7 +144,9 @@ class Crossed:
         """Once anything has changed them, they are the cache's own."""
         found = _tensors(layers)
         pairs = zip(found, self._seen, strict=False)
-        if len(found) != len(self._seen) or any(x is not y or x._version != n for x, (y, n) in pairs):
+        if len(found) != len(self._seen) or any(
+            x is not y or x._version != n for x, (y, n) in pairs
+        ):
             self._seen, self._held, self.beams = [], [], 1
         return self._held or found
 
