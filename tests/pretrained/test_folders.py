@@ -43,6 +43,8 @@ def test_a_models_folder_becomes_a_packed_one(run, tmp_path):  # noqa: F811
     assert "matches no tensor" in run("pack in other --skip nothing", 1)
     assert "'nowhere'" in run("pack in nowhere/other", 1)
     run("pack in one.safetensors")
+    (tmp_path / "in" / "model.safetensors.index.json").write_text("{,}")
+    assert "index.json' cannot be loaded: it is not valid JSON" in run("pack in other", 1)
     edit_config(tmp_path / "in", hidden_size="wide")
     assert "config.json" in run("pack in other", 1)
     assert {x.name for x in tmp_path.iterdir()} == {"in", "out", "one.safetensors"}

@@ -1,5 +1,6 @@
 """`tilemul pack` on a model's folder."""
 
+import json
 import re
 import shutil
 import tempfile
@@ -72,8 +73,7 @@ def _loaded(source: Path, recipe: Recipe, progress: Progress) -> tuple[Any, list
         with torch.device("meta"):
             tensors = kind(config).state_dict()
 
-    if not any(source.glob("*.safetensors")):  # Transformers may read one before `Loading` does
-        check_pickles(source.glob("pytorch_model*.bin"))
+    _check_files(source)
     skip = {x.rpartition(".")[0] for x in matching(tensors, recipe.skip, "--skip")}
     named = [
         x
@@ -98,6 +98,16 @@ def _loaded(source: Path, recipe: Recipe, progress: Progress) -> tuple[Any, list
     if unused := {x for x in facts["unexpected_keys"] if not is_in_a_layer(model, x)}:
         model.hf_quantizer.spare = _spare(source, model, unused)
     return model, [_outcome(name, x, squares.get(name)) for name, x in model.named_parameters()]
+
+
+def _check_files(source: Path) -> None:
+    """Transformers may read these before `Loading` does, and its errors name no file."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (index := source / f"{name}.index.json").exists():
+            with blaming(index):
+                json.loads(index.read_text("utf-8"))
+    if not any(source.glob("*.safetensors")):
+        check_pickles(source.glob("pytorch_model*.bin"))
 
 
 def _spare(source: Path, model: Any, unused: set[str]) -> dict[str, Any]:
