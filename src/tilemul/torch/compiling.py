@@ -1,6 +1,7 @@
 """`accelerate(compile=True)`: a `forward` that runs through Dynamo and tilemul's back end."""
 
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -89,6 +90,20 @@ class SealingGenerate(_StandIn):
             stock.sealed.reset(token)
 
 
+class BeamReordering(_StandIn):
+    """Beam search calls this, if a model has it, to reorder the cache after each token."""
+
+    method = "_reorder_cache"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.beam_reordering, (self.module,)
+
+    def __call__(self, cache: Any, order: Any) -> Any:
+        decoder = getattr(self.module.forward, "_decoder", None)
+        (decoder.moving_part(cache, order) if decoder else cache).reorder_cache(order)
+        return cache
+
+
 class CompiledForward(_StandIn):
     """Serves `module(x)` and `module.forward(x)`."""
 
@@ -137,13 +152,15 @@ class CompiledForward(_StandIn):
         )
 
         calls = count()  # the first one captures
+        own_thread = threading.local()
 
         def call(*arguments: Any, **named: Any) -> Any:
-            with (
-                torch._dynamo.config.patch(_settings()),
-                nullcontext() if next(calls) else uncollected(),
-            ):
-                return compiled(*arguments, **named)
+            # Making one defines a class, which takes long. A call within this one makes another.
+            patch = vars(own_thread).pop("patch", None) or torch._dynamo.config.patch(_settings())
+            with patch, nullcontext() if next(calls) else uncollected():
+                result = compiled(*arguments, **named)
+            own_thread.patch = patch
+            return result
 
         return call
 
@@ -198,10 +215,16 @@ def entries(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def compile_in_place(model: nn.Module) -> None:
+    for layer in model.modules():
+        # Dynamo misses that a packed weight rules out PyTorch's one operator for the whole layer.
+        if isinstance(layer, nn.TransformerEncoderLayer):
+            layer.activation_relu_or_gelu = 0
     for module in entries(model):
         CompiledForward.install(module)
         if _is_of_transformers(module) and hasattr(type(module), "generate"):
             SealingGenerate.install(module)
+            if module.config.is_encoder_decoder and not hasattr(type(module), "_reorder_cache"):
+                BeamReordering.install(module)
 
 
 def fallbacks_of(model: nn.Module) -> Counter[str]:
