@@ -98,10 +98,8 @@ class Case(NamedTuple):
     def error(self, result: Array) -> float:
         """Relative and in norm, against float64, on a sample of the rows and columns."""
         a, b, bias = self.data()
-        rows, columns = (
-            slice(None, None, ceil_div(self.m, 32)),
-            slice(None, None, ceil_div(self.n, 512)),
-        )
+        rows = slice(None, None, ceil_div(self.m, 32))
+        columns = slice(None, None, ceil_div(self.n, 512))
         expected = a[..., rows, :].astype(float) @ b[..., columns].astype(float)
         if self.is_layer:
             x = expected * (INTEGER_SCALE if self.is_integer else 1) + bias[columns].astype(float)

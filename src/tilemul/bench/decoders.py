@@ -80,10 +80,8 @@ def _accelerated(group: str, kind: str, dtype: str, threads: int) -> Any:
 def tilemul(case: Text, threads: int) -> Prepared:
     from transformers import DynamicCache
 
-    model, torch = (
-        _accelerated(case.group, "AutoModelForCausalLM", case.dtype, threads),
-        import_torch(),
-    )
+    model = _accelerated(case.group, "AutoModelForCausalLM", case.dtype, threads)
+    torch = import_torch()
     prompt = torch.from_numpy(case.tokens(0, case.prompt))
     settings = {"max_new_tokens": case.copies, "eos_token_id": None, "do_sample": False}
     generate = partial(model.generate, prompt, attention_mask=torch.ones_like(prompt), **settings)

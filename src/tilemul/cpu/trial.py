@@ -40,10 +40,8 @@ def run(name: str) -> None:
 
 def _problem(a: Array, b: Array, *inputs: Array) -> tuple[Problem, Array]:
     """`a @ b` on arrays with the same number of axes, and its result. An input is a bias."""
-    expression, kinds = (
-        _BIAS_AND_RELU if inputs else Expression(),
-        [as_dtype(x.dtype, "") for x in (a, b)],
-    )
+    expression = _BIAS_AND_RELU if inputs else Expression()
+    kinds = [as_dtype(x.dtype, "") for x in (a, b)]
     types = arithmetic(kinds[0], kinds[1], a.shape[-1], expression, (FLOAT32,) * len(inputs), None)
     result = np.empty((*a.shape[:-1], b.shape[-1]), types.result.name)
     tensors = tuple(Matrices.of(array_layout(x, "")) for x in (a, b, result, *inputs))
@@ -91,11 +89,9 @@ def _convolutions(isa: Isa, rng: np.random.Generator) -> Iterator[tuple[Array, A
 
     def convolution(x: Array, w: Array, precision: str | None = None) -> Any:
         """Of an image (row, column, channel), with a filter (across, down, channel, filter)."""
-        axis, groups, matrix = (
-            Axis(58, 3, 1, 1, 0, 56),
-            19 // w.shape[2],
-            w.reshape(1, 1, 1, -1, 19),
-        )
+        axis = Axis(58, 3, 1, 1, 0, 56)
+        groups = 19 // w.shape[2]
+        matrix = w.reshape(1, 1, 1, -1, 19)
         problem, result = _problem(np.empty((1, 1, 56, 56, matrix.shape[3]), "f"), matrix)
         window = Window(axis, axis, groups, w.shape[2], 19 // groups, 19)
         tensors = Matrices.of(array_layout(x[None, None], "")), *problem.tensors[1:]

@@ -225,12 +225,10 @@ class _Resized(Call):
 
     def __init__(self, request: Request, rung: Call, rows: int, is_new: bool) -> None:
         self.is_provisional = is_new
-        self.request, self.threads, self.library, self.rung = (
-            request,
-            rung.threads,
-            rung.library,
-            rung,
-        )
+        self.request = request
+        self.threads = rung.threads
+        self.library = rung.library
+        self.rung = rung
         self.engine, self.types, self.launch = rung.engine, rung.types, rung.launch
         self.last_slots, dtype = (rows,), rung.result.dtype
         self.result = Layout.contiguous(dtype, (*request.a[2][:-1], rung.result.shape[-1]))

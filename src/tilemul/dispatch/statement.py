@@ -90,10 +90,8 @@ def state(request: Request) -> Statement:
     by_value = [False] + [form[0] is SCALARS for form in request.inputs]
     tensors = (*lowering.operands(), *map(Matrices.of, layouts[RESULT:], by_value))
     spec = request.store and request.store[0]
-    sizes, tile = (
-        (lowering.batch, lowering.m, lowering.k, lowering.n),
-        spec[3:] if spec else (None, None),
-    )
+    sizes = (lowering.batch, lowering.m, lowering.k, lowering.n)
+    tile = spec[3:] if spec else (None, None)
     problem = Problem(*sizes, tensors, request.expression, types, packing, tile, request.precision)
     return Statement(
         lowering.completed(problem, request.names), problem, lowering, result, tuple(layouts)

@@ -233,8 +233,6 @@ def attention(
     """As `tilemul.attention`."""
     lead = broadcast(*(x.shape[:-3] for x in (q, k, v)))
     inputs = (q, k, v) if mask is None else (q, k, v, mask)
-    shape, options = (
-        (*lead, *q.shape[-3:-1], v.shape[-1]),
-        Contraction((causal, window, scale), precision),
-    )
+    shape = (*lead, *q.shape[-3:-1], v.shape[-1])
+    options = Contraction((causal, window, scale), precision)
     return Node("attention", inputs, shape, q.dtype, options)

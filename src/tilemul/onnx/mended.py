@@ -36,10 +36,8 @@ class Loop(op_loop.Loop):
 
     def _run(self, most: Any = None, goes_on: Any = None, *carried: Any, **options: Any) -> Any:
         rows, outer = [], options["context"] or {}
-        is_conditional, goes_on = (
-            goes_on is not None,
-            np.array(True) if goes_on is None else goes_on,
-        )
+        is_conditional = goes_on is not None
+        goes_on = np.array(True) if goes_on is None else goes_on
         for turn in count() if most is None else range(most.item()):
             if is_conditional and not goes_on:
                 break

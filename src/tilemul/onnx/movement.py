@@ -208,10 +208,8 @@ def _gather_points(_: Operator, x: Node, indices: Node, batch_dims: int = 0) -> 
     check(0 <= batch_dims < len(indices.shape), "batch_dims is out of range")
     check(0 < (count := int(indices.shape[-1])) <= len(x.shape) - batch_dims, "too many indices")
     lead = (*x.shape[:batch_dims], *indices.shape[batch_dims:-1])
-    indices, chosen = (
-        shaped(indices, (*lead, count)),
-        {i: positions(lead, i) for i in range(batch_dims)},
-    )
+    indices = shaped(indices, (*lead, count))
+    chosen = {i: positions(lead, i) for i in range(batch_dims)}
     for i, size in enumerate(x.shape[batch_dims:][:count]):
         chosen[batch_dims + i] = _indices(reshape(sliced(indices, -1, i, 1), lead), size)
     return look_up(x, chosen)

@@ -177,14 +177,10 @@ def _transposed_convolution(
     check(len(x.shape) == len(w.shape) > 2, "the input and the filter differ in rank")
     require((axes := len(x.shape) - 2) <= 2)
     taps = for_each(axes, kernel_shape if is_packed(w) else list(map(int, w.shape[2:])), "W", 1)
-    strides, dilations = (
-        for_each(axes, strides, "strides", 1),
-        for_each(axes, dilations, "dilations", 1),
-    )
-    pads, extra = (
-        for_each(2 * axes, pads, "pads", 0),
-        for_each(axes, output_padding, "output_padding", 0),
-    )
+    strides = for_each(axes, strides, "strides", 1)
+    dilations = for_each(axes, dilations, "dilations", 1)
+    pads = for_each(2 * axes, pads, "pads", 0)
+    extra = for_each(axes, output_padding, "output_padding", 0)
     w = w if is_packed(w) else phases(w, group, strides, dilations)
     befores, afters, cuts = [], [], []
     for i, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):

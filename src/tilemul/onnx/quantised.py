@@ -153,11 +153,9 @@ def _byte_convolution(
     x: Node, w: Node, x_zero: Node | None, w_zero: Node | None, bias: Node | None, settings: Any
 ) -> Node:
     """As a product of bytes. Padding is the zero point, and a row's sum is a convolution too."""
-    y, x_zero, w_zero = (
-        convolved(x, w, None, **settings),
-        _unless_zero(x_zero),
-        _unless_zero(w_zero),
-    )
+    y = convolved(x, w, None, **settings)
+    x_zero = _unless_zero(x_zero)
+    w_zero = _unless_zero(w_zero)
     require((k := math.prod(w.shape[1:])) <= LONGEST_SUM)
     x_zero, (stride, padding, dilation, groups) = x_zero and scalar(x_zero), y.options.settings
     if x_zero:

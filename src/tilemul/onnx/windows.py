@@ -35,10 +35,8 @@ def windows(
     check(axes, "the input has no axes of pixels")
     check(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "auto_pad is unknown")
     taps, pads = for_each(axes, kernel_shape, "the kernel", 1), for_each(2 * axes, pads, "pads", 0)
-    strides, dilations = (
-        for_each(axes, strides, "strides", 1),
-        for_each(axes, dilations, "dilations", 1),
-    )
+    strides = for_each(axes, strides, "strides", 1)
+    dilations = for_each(axes, dilations, "dilations", 1)
     for i, (size, stride) in enumerate(zip(sides, strides, strict=True)):
         span = (taps[i] - 1) * dilations[i] + 1
         before, after = (0, 0) if auto_pad == "VALID" else pads[i::axes]

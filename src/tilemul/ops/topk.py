@@ -55,10 +55,8 @@ def topk(
         raise TypeError(f"largest must be True or False, not {largest!r}")
     if metric != "dot" and not (a_zero_point is b_zero_point is None):
         raise TypeError(f"a_zero_point and b_zero_point are for the metric 'dot', not {metric!r}")
-    wanted, parts = (
-        search.Wanted(int(k), bool(largest), metric, where is not None),
-        search.parts_of(b),
-    )
+    wanted = search.Wanted(int(k), bool(largest), metric, where is not None)
+    parts = search.parts_of(b)
     given = scale, bias, residual, activation, epilogue, a_zero_point, b_zero_point
     if is_lazy(a) or any(map(is_lazy, parts or [b])):
         with NO_FORK:

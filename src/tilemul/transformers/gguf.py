@@ -81,10 +81,8 @@ class _File:
             with torch.device("meta"):
                 self.model = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)](self.config)
         self.expected = self.model.state_dict()
-        self.names, self.steps = (
-            self._names(),
-            GGUF_ARCHS.get(self.architecture, lambda _: [])(self.config),
-        )
+        self.names = self._names()
+        self.steps = GGUF_ARCHS.get(self.architecture, lambda _: [])(self.config)
         kind = TENSOR_PROCESSORS.get(
             ALIKE.get(self.architecture, self.architecture), TensorProcessor
         )

@@ -156,11 +156,9 @@ def _rounded(
     """The codes; and, in the order of rounding, how far each row is from what was wanted of it."""
     order, feedback, _ = calibration
     rounding, k, inverses = ROUNDINGS[scheme.format.name], len(weights), 1 / scales
-    wanted, errors, levels = (
-        weights[order],
-        weights[order],
-        np.zeros((k + 1, weights.shape[1]), np.float32),
-    )
+    wanted = weights[order]
+    errors = weights[order]
+    levels = np.zeros((k + 1, weights.shape[1]), np.float32)
     for i, row in enumerate(order.tolist()):
         start = 0
         for size in _ROWS:

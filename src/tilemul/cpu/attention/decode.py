@@ -189,10 +189,8 @@ class _Task(_Merging):
         old = (totals + self.isa.vector).load(self.real)
         peak, hiding = Variable(old), Variable(function.constant(0, BIT.vector(self.lanes)))
         with function.loop(0, count, self.lanes) as at:
-            place, keys = (
-                self.scores + (line + at * self.size),
-                function.lane_numbers(self.lanes) + at.to(I32),
-            )
+            place = self.scores + (line + at * self.size)
+            keys = function.lane_numbers(self.lanes) + at.to(I32)
             bias = self.bias(row, start + at, count - at) if self.operands.is_masked else None
             score = ((keys >= low) & (keys < high)).select(
                 self.score(place.load(self.real), bias), -math.inf

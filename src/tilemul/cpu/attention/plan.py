@@ -83,10 +83,8 @@ def _plan_prefill(
     value_row = padded(round_up(problem.n * acc.size, isa.vector))
     widths = _widths(isa, instruction, problem.n, key_row, value_row)
     panel, pitch = len(widths) * lanes, len(widths) * isa.vector
-    q_panel, acc_panel = (
-        round_up(ceil_div(problem.k, depth), lanes) * pitch,
-        round_up(problem.n, lanes) * pitch,
-    )
+    q_panel = round_up(ceil_div(problem.k, depth), lanes) * pitch
+    acc_panel = round_up(problem.n, lanes) * pitch
 
     keys = problem.attention.pairs(problem.m) / problem.m
     cycles = (
@@ -162,10 +160,8 @@ def _plan_decode(
     line = depths * max(problem.tensors[i].dtype.size for i in (K, V)) / BYTES_A_CYCLE
     cycles = count * (keys * max(line, rows * (depths / lanes / 2 + 3)) + 300 * rows)
     splits = max(1, min(_SPLIT_TASKS // count, keys // _LEAST_SPLIT))
-    threads, length = (
-        threads_for(cycles, most_threads),
-        even_share(keys, ceil_div(keys, splits), decode.BLOCK),
-    )
+    threads = threads_for(cycles, most_threads)
+    length = even_share(keys, ceil_div(keys, splits), decode.BLOCK)
     tasks = Partition(
         threads, max(1, int(count * task_cycles(cycles, threads) / cycles)), rows, 1, length, cycles
     )

@@ -103,10 +103,8 @@ class _Task(AttentionTask):
         return place, place + self.isa.vector
 
     def start_vector(self, row: Value) -> None:
-        target, span = (
-            self.in_panels(self.record.q, self.record.q_panel, row),
-            self.lanes * self.depth,
-        )
+        target = self.in_panels(self.record.q, self.record.q_panel, row)
+        span = self.lanes * self.depth
         queries = [self.query(row + i).pointer("q") for i in range(self.lanes)]
         with self.function.loop(0, self.heads.depth, span) as at:
             count, start = self.heads.depth - at, target + at // self.depth * self.pitch
@@ -144,17 +142,13 @@ class _Task(AttentionTask):
             count, is_biased = self.visible(first, rows, start, count)
             with function.when(count > 0):
                 with function.when(~is_ready.value):
-                    is_ready.value, is_finite.value = (
-                        is_ready.value.like(1),
-                        self.convert_block(start, length),
-                    )
+                    is_ready.value = is_ready.value.like(1)
+                    is_finite.value = self.convert_block(start, length)
                 width = Record(
                     Width, record.table("widths") + (rows - 1) // self.lanes * size_of(Width)
                 )
-                q, strips = (
-                    self.in_panels(record.q, record.q_panel, first),
-                    (count - 1) // width.rows + 1,
-                )
+                q = self.in_panels(record.q, record.q_panel, first)
+                strips = (count - 1) // width.rows + 1
                 self.multiply(
                     width.kernel, width.scores, record.keys, q, self.scores, heads.depth, strips, 0
                 )
@@ -190,12 +184,10 @@ class _Task(AttentionTask):
     def convert_block(self, start: Value, length: Value) -> Value:
         """Copies keys and values. Says whether all values were finite; others become zeros, since a
         weight of 0 would not hide them."""
-        function, heads, record, span = (
-            self.function,
-            self.heads,
-            self.record,
-            self.lanes * self.depth,
-        )
+        function = self.function
+        heads = self.heads
+        record = self.record
+        span = self.lanes * self.depth
         with function.loop(0, length) as i:
             key, target = self.key(K, start + i), self.scratch + (record.keys + i * record.key_row)
             for at, count in spans(heads.depth, span):
@@ -234,11 +226,9 @@ class _Task(AttentionTask):
         is_finite: Value,
     ) -> None:
         """Turns one vector of queries' products into weights, in place."""
-        function, scores, (greatest, total) = (
-            self.function,
-            self.scores + row % self.panel * self.size,
-            self.state(row),
-        )
+        function = self.function
+        scores = self.scores + row % self.panel * self.size
+        greatest, total = self.state(row)
         old, acc = greatest.load(self.real), self.acc(row)
         peaks = [Variable(old), Variable(old)]
 
@@ -301,10 +291,8 @@ class _Task(AttentionTask):
             for x, i in ((self.heads.depth, K), (self.heads.value_depth, V))
         )
         is_due = offset < is_key.select(*sizes)
-        start, stride = (
-            is_key.select(*self.ahead),
-            is_key.select(self.heads.k.row, self.heads.v.row),
-        )
+        start = is_key.select(*self.ahead)
+        stride = is_key.select(self.heads.k.row, self.heads.v.row)
         return is_due.select(start + offset, self.scores), is_due.select(stride, 0)
 
     def biases_of(self, row: Value, start: Value, count: Value) -> Callable[[Value], Value]:

@@ -102,10 +102,8 @@ class AttentionTask(GridTask):
                 )
             self.query(i).at("stop").store(heads.first_stop + position.value * heads.causal)
             wraps = (head.value + 1).equals(heads.group)
-            position.value, head.value = (
-                position.value + wraps.to(I64),
-                wraps.select(0, head.value + 1),
-            )
+            position.value = position.value + wraps.to(I64)
+            head.value = wraps.select(0, head.value + 1)
 
     def query(self, row: Operand) -> Record:
         """Past the task's last row, that one again."""
@@ -174,10 +172,8 @@ class AttentionTask(GridTask):
                 seen.value |= bias.differs(-math.inf)
                 changed.value |= bias.differs(0)
             numbers = function.lane_numbers(self.lanes) + at.to(I32)
-            last, earliest = (
-                seen.value.select(numbers + 1, 0),
-                changed.value.select(numbers, 1 << 30),
-            )
+            last = seen.value.select(numbers + 1, 0)
+            earliest = changed.value.select(numbers, 1 << 30)
             shown.value = shown.value.at_least(last.reduce("smax").to(I64))
             plain.value = plain.value.at_most(earliest.reduce("smin").to(I64))
         return shown.value, plain.value < shown.value

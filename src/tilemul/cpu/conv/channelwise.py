@@ -55,10 +55,8 @@ def plan(
     tasks = Partition(threads, max(1, int(items)), pixels, problem.n, problem.k, cycles)
     slides = across.dilation == 1 and across.stride < across.taps <= _MOST_SLIDING_TAPS
     taps, advance = (across.taps, across.stride) if slides else (1, 1)
-    epilogue, tail = (
-        EpilogueKernel.of(problem, problem.types.acc),
-        ceil_div(problem.n % (2 * lanes), lanes),
-    )
+    epilogue = EpilogueKernel.of(problem, problem.types.acc)
+    tail = ceil_div(problem.n % (2 * lanes), lanes)
     kernel = _Kernel(x.dtype, x.byte_swapped, dtype, tail, epilogue, taps, advance)
     dense = x.row == problem.n * x.dtype.size and x.batch[2] == across.size * x.row
     far = problem.batch[0] * down.size * x.batch[2] > FAR * system.caches().level2 * threads

@@ -47,10 +47,8 @@ class Filter(NamedTuple):
         panels, lanes, pack = problem.packing, isa.lanes(dtype), None
         layout, vector = panels.layout, panels.panel
         if layout != OperandLayout(dtype, "panels", False, lanes) or panels.blocks > 1:
-            pack, vector = (
-                planner_for(problem).b_packer(layout, dtype, lanes, 1),
-                problem.k * isa.vector,
-            )
+            pack = planner_for(problem).b_packer(layout, dtype, lanes, 1)
+            vector = problem.k * isa.vector
             scratch.reserve(vector * ceil_div(round_up(columns, layout.width), lanes))
         return cls(
             pack, panels.block_k, panels.block, panels.panel, layout.width.bit_length() - 1, vector

@@ -84,12 +84,10 @@ class _Convolving(GemmTask):
 
     def begin(self, item: Value) -> Value:
         """A group's tiles start where a panel does, and its neighbours' columns are not stored."""
-        function, direct, b, blocking = (
-            self.function,
-            self.direct,
-            self.record.b,
-            self.record.blocking,
-        )
+        function = self.function
+        direct = self.direct
+        b = self.record.b
+        blocking = self.record.blocking
         self.first_filter = item * self.image.filters
         self.start = (self.first_filter >> b.shift << b.shift).at_most(direct.last_start)
         outputs = self.row, self.rows, item * self.image.channels

@@ -136,10 +136,8 @@ def transforming(
     """The step from a packed filter to the 36 matrices' panels, and their size."""
     panels, tasks = _panels(isa, window), ceil_div(window.filters, isa.lanes(FLOAT32))
     layouts = [x for p in (filters, panels) for x in (p.block_k, p.block, p.panel)]
-    record, cycles = (
-        FilterTransform._make([window.channels, *layouts, panels.nbytes]),
-        300 * tasks * window.channels,
-    )
+    record = FilterTransform._make([window.channels, *layouts, panels.nbytes])
+    cycles = 300 * tasks * window.channels
     threads = threads_for(cycles, min(most_threads, tasks))
     step = Step(FilterKernel(filters.layout), record, [source, target], tasks, threads, cycles)
     return step, 36 * panels.nbytes

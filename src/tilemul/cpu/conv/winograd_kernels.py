@@ -97,10 +97,8 @@ class _Task(GridTask):
         self.size, self.vector = isa.vector, F32.vector(isa.vector // 4)
         self.between = self.function.reserve(self.vector, 36, isa.vector).pinned()
         self.image, self.table = self.record.image, self.scratch + self.record.rows_table
-        self.pixel, self.start = (
-            self.image.channels * 4,
-            self.column.at_most(self.record.last_start),
-        )
+        self.pixel = self.image.channels * 4
+        self.start = self.column.at_most(self.record.last_start)
 
     def generate(self) -> None:
         function, record, image, scratch = self.function, self.record, self.image, self.scratch
@@ -191,14 +189,10 @@ class _Task(GridTask):
             )
         self.multiply(record.direct, 16, a, self.base(1), acc)
         with function.loop(0, 16) as i, function.loop(0, self.columns * 4, self.size) as at:
-            place, skip = (
-                outputs + (i // 4 * down + i % 4 * across + at),
-                (self.column - self.start) * 4,
-            )
-            direct, old = (
-                (acc + (i * across + skip + at)).load(self.vector),
-                place.load(self.vector),
-            )
+            place = outputs + (i // 4 * down + i % 4 * across + at)
+            skip = (self.column - self.start) * 4
+            direct = (acc + (i * across + skip + at)).load(self.vector)
+            old = place.load(self.vector)
             place.store(uneven.select(direct, (abs(old) < math.inf).select(old, direct)))
 
     def transform(

@@ -113,11 +113,9 @@ def _generate(module: Module, isa: Isa, spec: AmxMicrokernel) -> None:
             tiles.multiply(2 * i + j, _A + i, _B + j, spec)
 
     with function.loop(0, band.strips) as strip, function.loop(0, band.count) as tile:
-        a, b, whole = (
-            band.a + strip * strides.a_strip,
-            band.b + tile * strides.b_tile,
-            steps & -_ROWS,
-        )
+        a = band.a + strip * strides.a_strip
+        b = band.b + tile * strides.b_tile
+        whole = steps & -_ROWS
         for i, j in pairs:
             tiles.clear(2 * i + j)
         with function.loop(0, whole, _ROWS) as step:

@@ -95,10 +95,8 @@ class _PackingTask(NamedTuple):
     def generate(self, module: Module, isa: Isa) -> None:
         task = Task(module, _Packing)
         function, record = task.function, task.record
-        block, column = (
-            task.index % record.blocks,
-            task.index // record.blocks * record.task_columns,
-        )
+        block = task.index % record.blocks
+        column = task.index // record.blocks * record.task_columns
         k, columns = block * record.block_k, (record.n - column).at_most(record.task_columns)
         depth = (record.k - k).at_most(record.block_k)
         line, step = Variable(record.line_stride), Variable(record.k_stride)

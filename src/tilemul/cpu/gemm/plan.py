@@ -66,12 +66,10 @@ class GemmPlanner:
                 2 * self.chains if strategy.along_k else strategy.instruction.registers
             )
             strategy = strategy._replace(tile_rows=rows, tile_columns=self.lanes)
-        self.isa, self.strategy, self.problem, self.scratch = (
-            isa,
-            strategy,
-            strategy.problem,
-            Scratch(),
-        )
+        self.isa = isa
+        self.strategy = strategy
+        self.problem = strategy.problem
+        self.scratch = Scratch()
         self.partition = tasks = tasks or partition(strategy, most_threads, general)
         self.shifted = strategy.shifted
         self.block_k = min(strategy.block_k, round_up(tasks.k, 16))

@@ -120,12 +120,10 @@ class Strategies:
         if problem.precision == "bfloat16" and {*self.multiplied} <= {FLOAT32, BFLOAT16}:
             self.multiplied = BFLOAT16, BFLOAT16
         self.a_step, self.b_step = abs(a.column), abs(b.row)
-        self.caches, self.matrices, self.prunes, self.bar = (
-            system.caches(),
-            problem.matrices,
-            False,
-            math.inf,
-        )
+        self.caches = system.caches()
+        self.matrices = problem.matrices
+        self.prunes = False
+        self.bar = math.inf
         self.epilogue = self.cycles_of_epilogue() + self.selecting()
 
     def along_rows(self) -> Iterator[Strategy]:

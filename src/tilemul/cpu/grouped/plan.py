@@ -67,10 +67,8 @@ def plan(isa: Isa, problem: Problem, routing: Routing, most_threads: int) -> Pro
     sorting = _ROUTING_CYCLES * (rows + routing.matrices)
     first = Step(RoutingTask(Access.of(which, 1)), routes, [workspace(), indices], 1, 1, sorting)
 
-    column_tasks, table = (
-        max(x.step.tasks for x in rungs.values()),
-        [x.rung for x in rungs.values()],
-    )
+    column_tasks = max(x.step.tasks for x in rungs.values())
+    table = [x.rung for x in rungs.values()]
     record = Grouped(
         Macrokernel(), item_rows, column_tasks, routing.stride, routes.chunks, routes.order, table
     )
@@ -128,10 +126,8 @@ def _rung(
     strategy = _strategy(isa, plain, moves, rows)
     widest = min(ceil_div(plain.n, pieces), _MOST_RESULTS // rows)
     columns = even_share(plain.n, widest, strategy.column_unit)
-    problem, tasks = (
-        _gathered(plain, moves, rows, columns),
-        Partition(1, 1, rows, columns, max(plain.k, 1), 0),
-    )
+    problem = _gathered(plain, moves, rows, columns)
+    tasks = Partition(1, 1, rows, columns, max(plain.k, 1), 0)
     planner = planner_for(plain)(isa, strategy._replace(problem=problem), 1, tasks=tasks)
     step, places = planner.step(slots_of(problem)), []
     for own, gathered, move in zip(plain.tensors, problem.tensors, moves, strict=True):

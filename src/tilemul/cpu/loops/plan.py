@@ -217,11 +217,9 @@ def plan(isa: Isa, problem: Problem, loops: Loops, most_threads: int, general: b
             for i, x in enumerate(problem.tensors)
         ),
     )
-    acc, lanes, k = (
-        problem.types.acc,
-        isa.lanes(problem.types.acc),
-        loops.summed[0].size if loops.summed else 1,
-    )
+    acc = problem.types.acc
+    lanes = isa.lanes(problem.types.acc)
+    k = loops.summed[0].size if loops.summed else 1
     most = _MOST_SPLITS if rows.size * columns.size <= _MOST_SPLIT_ACC else 1
     depth = split_length(placing, k, loops.cycles / 4, most)
     epilogue = EpilogueKernel.of(placing, acc, split=depth < k)

@@ -43,10 +43,8 @@ class DynamicMicrokernel(NamedTuple):
                 end = first + (k + (qblock.length - 1)) // qblock.length
                 totals = [Variable(function.constant(0, real)) for _ in range(count)]
                 with function.when(k > 0), function.repeat() as leave_if:
-                    a, at = (
-                        (a_rows[0] + index.value * band.a_step).pinned(),
-                        index.value * qblock.size,
-                    )
+                    a = (a_rows[0] + index.value * band.a_step).pinned()
+                    at = index.value * qblock.size
                     panels = apart(b + at, band.b_vector, self.vectors)
                     blocks = [BlockReader(isa, qblock, panel) for panel in panels]
                     later = ahead + index.value * passes * band.ahead_pass

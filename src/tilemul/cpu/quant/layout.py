@@ -31,10 +31,8 @@ def panels_for(isa: Isa, weights: Weights) -> Panels:
     assert scheme
     signed = scheme.limits_pairs and isa.instruction_for_levels(128, True).reduced_range
     qblock = QuantBlock(scheme, width, _block_length(scheme, weights.group, k), signed)
-    count, source = (
-        max(1, _BLOCK_K // qblock.length),
-        OperandLayout(UINT8, "quantised", False, width, 4, qblock),
-    )
+    count = max(1, _BLOCK_K // qblock.length)
+    source = OperandLayout(UINT8, "quantised", False, width, 4, qblock)
     unused = max(0, 8 * qblock.pairs - round_up(k % qblock.length or qblock.length, _TAIL_UNIT))
     panel = ceil_div(k, qblock.length) * qblock.size - unused * width * scheme.format.bits // 8
     return Panels(
@@ -146,10 +144,8 @@ def _from_words(qblock: QuantBlock, steps: Array) -> Array:
 def unpack(panels: Panels, storage: Array, columns: Array) -> Parts:
     """The portable form of those columns."""
     qblock, n = panels.layout.qblock, len(columns)
-    count, (panel, column) = (
-        ceil_div(panels.weights.k, qblock.length),
-        divmod(columns, qblock.width),
-    )
+    count = ceil_div(panels.weights.k, qblock.length)
+    panel, column = divmod(columns, qblock.width)
 
     def take(offset: int, rows: int, size: int) -> Array:
         """As (block, rows of the block, column)."""

@@ -59,10 +59,8 @@ def plan(isa: Isa, sweep: Sweep, most_threads: int) -> Program:
     threads = threads_for(cycles, most_threads)
     wanted = round(cycles / task_cycles(cycles, threads))
     pieces = 1 if sweeps_columns else ceil_div(wanted, rows)
-    task_rows, task_columns = (
-        ceil_div(rows, wanted),
-        round_up(ceil_div(columns.size, pieces), lanes),
-    )
+    task_rows = ceil_div(rows, wanted)
+    task_columns = round_up(ceil_div(columns.size, pieces), lanes)
     column_tasks = ceil_div(columns.size, task_columns) if task_columns else 1
     indexed = [
         number

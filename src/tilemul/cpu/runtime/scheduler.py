@@ -301,10 +301,8 @@ def _generate_run(module: Module) -> None:
     """`run(pool, program, slots)`, with the GIL held. Gives a status; STOPPED has raised."""
     function = Function(module, "run", I64, POINTER, POINTER, POINTER)
     pool, program = Record(Pool, function.arguments[0]), Record(ProgramHead, function.arguments[1])
-    slots, scratch = (
-        function.arguments[2],
-        _Scratch(_mailbox(pool, 0), program.scratch + program.workspace),
-    )
+    slots = function.arguments[2]
+    scratch = _Scratch(_mailbox(pool, 0), program.scratch + program.workspace)
     with function.when(scratch.memory.equals(0), rarely=True):
         function.call(POINTER, "PyErr_NoMemory")
         function.give(STOPPED)

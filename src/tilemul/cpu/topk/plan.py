@@ -52,10 +52,8 @@ def plan(isa: Isa, problem: Problem, most_threads: int) -> Program:
     ranges = max(1, min(sharing, n // (8 * k), _MOST_BYTES_FOR_RANGES // size))
     cycles = queries * k * (20 * ranges + 6 * math.log2(k) + 20)
     threads = threads_for(cycles, min(most_threads, queries))
-    each, start = (
-        max(1, int(queries * task_cycles(cycles, threads) / cycles)),
-        round_up(queries * key.size, CACHE_LINE),
-    )
+    each = max(1, int(queries * task_cycles(cycles, threads) / cycles))
+    start = round_up(queries * key.size, CACHE_LINE)
     # Threads that have no query of their own share the sorting, in several uneven pieces each.
     sorters = threads_for(cycles / 8, most_threads)
     pieces = 1 << (4 * sorters // queries - 1).bit_length() if sorters > queries else 1

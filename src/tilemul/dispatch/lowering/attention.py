@@ -83,16 +83,12 @@ class _AttentionLowering(Lowering):
             raise ValueError(
                 f"q, k and v have the shapes {q.shape}, {k.shape} and {v.shape}: {cause}"
             )
-        self.options, self.lead = (
-            options,
-            leads[0] if leads[0] == leads[1] == leads[2] else np.broadcast_shapes(*leads),
-        )
+        self.options = options
+        self.lead = leads[0] if leads[0] == leads[1] == leads[2] else np.broadcast_shapes(*leads)
         self.batch = (*self.lead, groups, heads // (groups or 1))
         self.visible = (*self.lead, heads, self.m, self.n)[-axes:]
-        self.a, (*batch, row, column) = (
-            self._by_head(q, heads, self.m, self.k),
-            (b := self._by_head(k, groups, self.keys, depth)).strides,
-        )
+        self.a = self._by_head(q, heads, self.m, self.k)
+        *batch, row, column = (b := self._by_head(k, groups, self.keys, depth)).strides
         self.b = Layout(
             b.dtype, (*self.batch, depth, self.keys), (*batch, column, row), b.byte_swapped
         )
