@@ -54,7 +54,7 @@ set_up_windows() {
         micromamba create -y -q -p "$root/system" --platform win-64 -c conda-forge python=3.12
         # pip reads markers for the machine that it runs on: it would leave colorama out, and add CUDA.
         site=("$root/system/Lib/site-packages" --python-version 3.12 --platform win_amd64)
-        install "${site[@]}" "${packages[@]}" colorama filelock jinja2 networkx setuptools sympy
+        install "${site[@]}" "${packages[@]}" colorama filelock jinja2 networkx onnx onnxruntime setuptools sympy
         install "${site[@]}" --no-deps torch==2.13.0 . # for its entry points
         rm "$root/system/DLLs/_wmi.pyd" # which does not work under Wine
         WINEPREFIX=$root/wine WINEDEBUG=-all wine winecfg -v win10
@@ -75,7 +75,7 @@ case $machine in
     aarch64) isas=neon,neon_dot,neon_i8mm contract+=(tests/cpu/test_systems.py) ;;
     windows) # PyTorch's own error for an integer divided by 0 crashes Wine 8.
         isas=generic,avx2,avx512_vnni
-        contract+=(tests/{cli,cpu,files,jit} tests/pytorch/test_compiled_operators.py -k 'not (dividing and raises)') ;;
+        contract+=(tests/{cli,cpu,files,jit} tests/pytorch/test_compiled_operators.py tests/sessions/test_onnx_sessions.py -k 'not (dividing and raises)') ;;
     *) echo "give haswell, aarch64 or windows, not $machine" >&2 && exit 2 ;;
 esac
 [ $# -gt 0 ] || set -- "${contract[@]}"

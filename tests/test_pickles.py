@@ -1,4 +1,4 @@
-"""What version 0.2.0 pickled still opens, and new pickles name only stable constructors."""
+"""What released versions pickled still opens, and new pickles name only stable constructors."""
 
 import copy
 import io
@@ -49,6 +49,15 @@ def test_old_models(name):
             each(x), case["y"], **({"atol": 0.02, "rtol": 0} if name == MODELS[0] else NEAR)
         )
         assert products(each, x) == len(case["swapped"]) - (name == "tied")
+
+
+@torch.no_grad()
+def test_a_compiled_model_and_a_stack_from_0_3_0():
+    stored = torch.load(DATA / "compiled-0.3.0.pt", weights_only=False)
+    assert_close(stored["model"](stored["x"]), stored["y"], **NEAR)
+    assert summary(stored["model"]).fallbacks == {}
+    assert summary(stored["model"]).swapped == {"0": "int8", "1": "int4", "4": "float32"}
+    np.testing.assert_array_equal(stored["stack"].unpack(), stored["values"])
 
 
 def test_old_settings_and_ties():

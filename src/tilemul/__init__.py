@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from .weights.pack import pack_filter as pack_filter
     from .weights.packed import Packed as Packed
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # A name is imported when it is first used, so that `tilemul --help` need not wait for NumPy, nor a
 # product for Rich.
