@@ -8,6 +8,7 @@ import pytest
 from onnx_models import agreeing, model, normal, peer, session, steps
 from reference import python
 
+from tilemul.graph import executable
 from tilemul.onnx import InferenceSession, SessionOptions, running, stages
 
 
@@ -420,6 +421,32 @@ def test_microsofts_operators(step):
     proto = model(text, g=normal(8), b=normal(8, seed=1), w=normal(5, 8))
     feed = {"x": normal(2, 3, 8), "z": normal(2, 3, 8, seed=1)}
     assert not agreeing(proto, [feed]).summary().fallbacks
+
+
+def test_a_transposed_matrix_times_a_vector():
+    """Against NumPy, since ONNX Runtime gets this wrong."""
+    text = """(float[4, 3] a, float[4] b) => (float[3] y) {
+        y = com.microsoft.FusedMatMul<transA=1, transB=1>(a, b)
+    }"""
+    a, b = normal(4, 3), normal(4)
+    np.testing.assert_allclose(session(text).run(None, {"a": a, "b": b})[0], a.T @ b, atol=1e-5)
+
+
+def test_a_product_that_nothing_reads_shares_no_memory_with_its_neighbour(monkeypatch):
+    """The two run as one step, so their threads would race."""
+    text = """(float[3, 8] x) => (float[3, 8] y) {
+        unread = MatMul(x, v)
+        read = MatMul(x, w)
+        nothing = Slice(unread, zero, zero, one)
+        both = Concat<axis=1>(nothing, read)
+        y = Relu(both)
+    }"""
+    buffers, place = [], executable.place
+    monkeypatch.setattr(executable, "place", lambda x: buffers.extend(x) or place(x))
+    proto = model(text, v=normal(8, 8), w=normal(8, 8, seed=1), zero=[0], one=[1])
+    agreeing(proto, [{"x": normal(3, 8)}])
+    unread, read, *_ = buffers
+    assert abs(read.offset - unread.offset) >= unread.size
 
 
 @pytest.mark.parametrize(

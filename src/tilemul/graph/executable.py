@@ -64,4 +64,7 @@ class Executable:
             if lowering.tensors[node] != target:
                 lowering.copy(lowering.tensors[node], target)
         found.append((lowering.launches[start:], {}))
+        for buffer in lowering.buffers:
+            if buffer.last == buffer.first:  # unread, but its launch may be merged with later ones
+                buffer.last = len(lowering.launches)
         return Lowered(found, place(lowering.buffers), len(places))
