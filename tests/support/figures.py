@@ -37,6 +37,9 @@ def only_avx2(folder):
 def run(folder, suite, column):
     if not (path := folder / f"{suite}-{column}.json").exists():
         command = "bench", "--suite", suite, "--draw", str(DRAW), "--turns", "2", "--json"
+        if suite == "models":  # where torch.compile would take longer than all the others together
+            peers = SUITES[suite].contenders.keys() - {"tilemul", "torch-compile"}
+            command += "--peers", ",".join(peers)
         settings = os.environ | (only_avx2(folder) if column == "avx2" else {})
         output = subprocess.check_output([sys.executable, "-m", "tilemul", *command], env=settings)
         path.write_bytes(output)
@@ -49,6 +52,7 @@ def works(result):
         return {f"PyTorch models, {dtype}": "tilemul", f"ONNX files, {dtype}": "tilemul-onnx"}
     if suite == "decoders":
         work = "Reading a prompt" if "prompt" in result["case"] else "Writing tokens"
+        work += " for a batch" * ("at once" in result["case"])  # which llama.cpp does not run here
         return {f"{work}, {dtype}": "tilemul"}
     return {label(suite, dtype): "tilemul"}
 
