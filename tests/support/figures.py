@@ -73,8 +73,7 @@ def mean(cases):
 
 
 def cell(cases):
-    losses, worst = sum(x[1] < 0.95 for x in cases), min(x[1] for x in cases)
-    return f"**{mean(cases):.2f}** | {worst:.2f} | {losses} of {len(cases)}"
+    return f"{mean(cases):.2f} ({min(x[1] for x in cases):.2f})"
 
 
 if __name__ == "__main__":
@@ -85,7 +84,7 @@ if __name__ == "__main__":
             run(folder, suite, column)
     columns = [ratios(folder, column) for column in COLUMNS]
     for work in columns[0]:
-        print("|", work, *(f"| {cell(x[work])}" if work in x else "| | |" for x in columns), "|")
+        print("|", work, *(f"| {cell(x[work])}" if work in x else "|" for x in columns), "|")
     for column, rows in zip(COLUMNS, columns, strict=True):
         for work, cases in rows.items():
             for _, ratio, x in (case for case in cases if case[1] < 0.9):

@@ -58,13 +58,13 @@ def wide_integers() -> Iterator[tuple[str, ...]]:
         yield dtype, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.0f}", f"{theirs / ours:.0f}"
 
 
-def forecasts(draws: int = 2) -> Iterator[tuple[str, ...]]:
+def forecasts() -> Iterator[tuple[str, ...]]:
     """How far off `explain`'s time is for products of drawn shapes: the median, and the 90th
     percentile."""
     rng = random.Random(0)
     for dtype in ("float32", "bfloat16", "int8"):
         errors = []
-        for case in STANDARD * draws:
+        for case in STANDARD * 2:  # two draws of each
             a, b, _ = drawn(case._replace(dtype=dtype), rng).data()
             matmul(a, b)  # which may compile
             errors.append(abs(explain(a, b).seconds / best_time(partial(matmul, a, b)) - 1))

@@ -20,9 +20,9 @@ _MODES = ("float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_
 _JOIN_SECONDS = 1.5e-6  # to hand a program to other threads, and hear that they are done
 
 
-def tensor_core(again: bool = False) -> TensorCore:
+def tensor_core() -> TensorCore:
     """A narrow float is widened to float32, and has its rate. int4 is with int8 activations."""
-    limits = peak.limits(again)
+    limits = peak.limits()
     isa = limits.isa
     rows = {mode: isa.instruction_for(DTYPES[mode]) for mode in _MODES}
     rows["int4"] = isa.instruction_for_levels(8)

@@ -186,6 +186,7 @@ class Epilogue:
     ) -> None:
         self.isa, self.spec, self.function = isa, spec, bases.function
         self.record, self.bases, self.first = record, bases, (row, column)
+        self.lanes = max(2, isa.lanes(spec.types.steps))
         self.overflowed = Variable(self.function.constant(0, BIT))
         self.result, *self.inputs = (
             _Strided(
@@ -210,7 +211,7 @@ class Epilogue:
         left: Operand = 0,
     ) -> None:
         """Several vectors at once, so that the long chains of an activation overlap."""
-        function, lanes = self.function, max(2, self.isa.lanes(self.spec.types.steps))
+        function, lanes = self.function, self.lanes
         wide, is_short = 2 * lanes, columns * self.result.access.dtype.size <= _SHORT_ROW_BYTES
         height = is_short.select(_HELD_ROWS, 1)
 

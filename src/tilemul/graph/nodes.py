@@ -6,7 +6,7 @@ A front end builds nodes with these functions, and has checked shapes and types 
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -82,6 +82,16 @@ def in_order(outputs: Iterable[Node], is_end: Callable[[Node], bool] | None = No
         elif node not in found:
             pending += [(node, True), *((x, False) for x in node.inputs[::-1])]
     return list(found)
+
+
+def parameters_of(order: Iterable[Node]) -> Iterator[Any]:
+    """Each size and setting of those nodes, among which a front end finds its symbols."""
+    pending = [part for x in order for part in (x.shape, x.options)]
+    while pending:
+        if isinstance(part := pending.pop(), tuple | list):
+            pending += part
+        else:
+            yield part
 
 
 def given(shape: Shape, dtype: DType, is_packed: bool = False) -> Node:

@@ -90,14 +90,8 @@ class Plan:
                 bindings[0] = workspace()
             if program.derivation:
                 first, size = program.derivation
-                bindings.append(
-                    bound(
-                        _Derived(
-                            tensors[1].home,
-                            CpuLaunch(b"", (link(self._isa, first, self._openmp_user), size)),
-                        )
-                    )
-                )
+                maker = CpuLaunch(b"", (link(self._isa, first, self._openmp_user), size))
+                bindings.append(bound(_Derived(tensors[1].home, maker)))
             parts.append(Part(job, tensors, found, bindings))
         return parts, list(homes)
 

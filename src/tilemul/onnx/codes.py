@@ -12,7 +12,7 @@ from ..graph.nodes import Node
 from ..weights.packed import Packed, as_filter
 from .constants import holding, type_of
 from .editing import Editor, Step
-from .model import Operator
+from .model import Operator, filled
 from .rules import check
 
 _BYTES = {"int8": np.int8, "uint8": np.uint8, "int4": np.int8, "uint4": np.uint8}
@@ -33,7 +33,7 @@ class Dequantised(NamedTuple):
         op = editor.makers.get(name)
         if not op or op.kind != "DequantizeLinear" or op.attributes.get("output_dtype"):
             return None
-        names, settings = [*op.inputs, ""][:3], op.attributes
+        names, settings = filled(op.inputs, 3), op.attributes
         codes, scales, zeros = map(editor.constants.get, names)
         if scales is None or not type_of(scales).is_float or (names[2] and zeros is None):
             return None
@@ -97,7 +97,7 @@ def on_integers(editor: Editor, op: Operator) -> Iterator[Operator]:
             {},
         ),
     ]
-    if bias := [*op.inputs, ""][2]:
+    if bias := filled(op.inputs, 3)[2]:
         if is_filter:
             shape = editor.keep(np.array([-1, *ones], np.int64))
             yield (reshaped := editor.step(op, ("Reshape", [bias, shape], {})))
@@ -118,7 +118,7 @@ def _suits_integers(op: Operator, x: Dequantised, w: Dequantised, turned: bool) 
 def from_n_bits(editor: Editor, op: Operator) -> Iterator[Operator]:
     """`MatMulNBits` has a row of blocks for each column, and a byte's first code in its low
     bits."""
-    x, *names, order, bias = [*op.inputs, *[""] * 6][:6]
+    x, *names, order, bias = filled(op.inputs, 6)
     k, n, block = sizes = [op.attributes.get(name, 0) for name in ("K", "N", "block_size")]
     check(all(type(size) is int and size > 0 for size in sizes), "K, N or block_size is unsound")
     check(x and names[0] and names[1] and len(op.outputs) == 1, "it lacks an input or its output")

@@ -12,7 +12,7 @@ from . import microsoft, recurrent
 from .codes import Dequantised, on_integers, packed_codes
 from .constants import constant, evaluated, holding, type_of
 from .editing import Editor
-from .model import Model, Operator
+from .model import Model, Operator, filled
 from .products import phases
 from .quantised import LONGEST_SUM
 from .windows import for_each
@@ -93,9 +93,7 @@ def _pack_recurrent(editor: Editor, op: Operator, format: str | None) -> None:
     w, r = arrays
     if not all(type_of(x).is_float and x.size for x in arrays) or w.dtype != r.dtype:
         return
-    op.inputs = [op.inputs[0], "", "", *op.inputs[3:], *[""] * recurrent.MOST_INPUTS][
-        : recurrent.MOST_INPUTS
-    ]
+    op.inputs = filled([op.inputs[0], "", "", *op.inputs[3:]], recurrent.MOST_INPUTS)
     for x in recurrent.matrices(op, constant(w), constant(r)):
         op.inputs.append(editor.keep(holding(pack(evaluated(x), format), x.dtype)))
     for name in names:

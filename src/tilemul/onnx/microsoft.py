@@ -10,13 +10,13 @@ from ..weights.packed import Packed
 from .codes import from_n_bits
 from .constants import holding
 from .editing import Editor, Step
-from .model import Operator
+from .model import Operator, filled
 from .recurrent import MOST_INPUTS
 from .rules import check
 
 
 def _gelu(editor: Editor, op: Operator) -> Iterator[Operator]:
-    x, bias = [*op.inputs, ""][:2]
+    x, bias = filled(op.inputs, 2)
     settings = {"approximate": "tanh"} if op.kind.endswith("FastGelu") else {}
     steps: list[Step] = [("Add", [x, bias], {})] if bias else []
     return editor.chain(op, [*steps, ("Gelu", [] if bias else [x], settings)])
@@ -33,12 +33,10 @@ def _simplified_norm(editor: Editor, op: Operator) -> Iterator[Operator]:
 def _skip_norm(editor: Editor, op: Operator) -> Iterator[Operator]:
     """Its fourth output is the sum."""
     is_rms = "Simplified" in op.kind
-    x, skip, *affine, bias = [*op.inputs, *[""] * 5][: 5 - is_rms]
-    yield (
-        total := editor.step(
-            op, ("Sum", [x, skip, bias][: 2 + bool(bias)], {}), [*op.outputs, *[""] * 3][3]
-        )
-    )
+    x, skip, *affine, bias = filled(op.inputs, 5 - is_rms)
+    terms = [x, skip, bias] if bias else [x, skip]
+    total = editor.step(op, ("Sum", terms, {}), filled(op.outputs, 4)[3])
+    yield total
     settings = {"epsilon": 1e-12} | op.attributes
     kind = "RMSNormalization" if is_rms else "LayerNormalization"
     yield from editor.chain(op, [(kind, total.outputs + affine, settings)])

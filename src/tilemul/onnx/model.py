@@ -21,6 +21,11 @@ _FLAGS = {"keepdims", "noop_with_empty_axes", "ceil_mode", "is_causal", "interle
 When = tuple[tuple[str, bool], ...]  # the test of each `If` that an operator is in, and its branch
 
 
+def filled(names: list[str], count: int) -> list[str]:
+    """So many inputs or outputs. One that a file leaves out has no name."""
+    return [*names, *[""] * count][:count]
+
+
 class Formal(NamedTuple):
     """One of an operator's inputs, as the standard describes it."""
 

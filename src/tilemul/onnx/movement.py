@@ -217,11 +217,11 @@ def _gather_points(_: Operator, x: Node, indices: Node, batch_dims: int = 0) -> 
 
 @_moving("ScatterND")
 def _scatter_points(
-    _: Operator, x: Node, indices: Node, updates: Node, reduction: str = "none"
+    op: Operator, x: Node, indices: Node, updates: Node, reduction: str = "none"
 ) -> Node:
     require(reduction == "none" and indices.shape and (count := int(indices.shape[-1])) > 0)
     lead, rest, points = x.shape[:count], x.shape[count:], indices.shape[:-1]
-    places = _gather_points(_, reshape(nodes.arange(math.prod(lead)), lead), indices)
+    places = _gather_points(op, reshape(nodes.arange(math.prod(lead)), lead), indices)
     rows = reshape(shaped(updates, points + rest), (math.prod(points), *rest))
     return reshape(nodes.scatter(reshape(x, (math.prod(lead), *rest)), 0, places, rows), x.shape)
 

@@ -1,6 +1,5 @@
 """A stage: one native program, and then any operator that the reference has to run."""
 
-from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -10,7 +9,7 @@ import numpy as np
 from ..core.layout import Layout
 from ..graph import nodes
 from ..graph.executable import Executable
-from ..graph.nodes import VIEWS, Node, in_order
+from ..graph.nodes import VIEWS, Node, in_order, parameters_of
 from ..graph.plan import Plan
 from .constants import OPAQUE, evaluated, is_known, is_open, is_packed
 from .fallback import Fallback
@@ -51,16 +50,8 @@ class Stage:
         self.kept = list(filter(is_open, in_order(self.live.values())))
         self.suspects = _suspects(translation, order)
         # Calls that differ only in what this stage never uses, as a voice's text, share a plan.
-        self.sizes = set(_symbols(tuple((x.shape, x.options) for x in order)))
+        self.sizes = {x for x in parameters_of(order) if type(x) is Symbolic}
         self.plans: WeakValueDictionary[Any, Plan] = WeakValueDictionary()
-
-
-def _symbols(parts: tuple[Any, ...]) -> Iterator[Symbolic]:
-    for x in parts:
-        if isinstance(x, tuple):
-            yield from _symbols(x)
-        elif type(x) is Symbolic:
-            yield x
 
 
 def _like(x: Node) -> Node:

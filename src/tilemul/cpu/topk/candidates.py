@@ -62,13 +62,13 @@ class Candidates(NamedTuple):
     lengths: Lengths | None
 
     def cover(self, epilogue: Epilogue, rows: Value, columns: Value, summed: Summed) -> None:
-        module, lanes = rows.function.module, max(2, epilogue.isa.lanes(epilogue.spec.types.steps))
+        module = rows.function.module
         generate_partition(module)
         _generate_insert(module, epilogue.result.element)
         if self.lengths:
             corpus = Record(Corpus, Record(Lists, epilogue.record.table("sink")).end)
             self.lengths.find(epilogue, corpus, self.down, rows if self.down else columns)
-        band = _Band(self, epilogue, summed, lanes)
+        band = _Band(self, epilogue, summed, epilogue.lanes)
         (band.down if self.down else band.across)(rows, columns)
 
 

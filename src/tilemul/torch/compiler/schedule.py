@@ -97,7 +97,9 @@ class Schedule:
         outputs = rewritten([*(x.node for x in draft.results), *draft.writes], rule, is_foreign)
         results = [x._replace(node=node) for x, node in zip(draft.results, outputs, strict=False)]
         # A number that nothing uses would get a plan for each of its values.
-        used = _symbols_in([results, *((x.shape, x.options) for x in nodes.in_order(outputs))])
+        sizes = [*nodes.parameters_of(nodes.in_order(outputs))]
+        sizes += [stride for x in results for stride in x.strides or ()]
+        used = {symbol for x in sizes for symbol in getattr(x, "free_symbols", ())}
         symbols = {name: held for name, held in draft.symbols.items() if name in used}
         draft.call.target = Stage(
             tuple(symbols), [*plain, *packed], results, outputs[len(results) :]
@@ -107,9 +109,3 @@ class Schedule:
     def _handed_on(self, node: Node) -> Any:
         stage = bisect(self._firsts, node.serial) - 1
         return self._drafts[stage].handed_on.get(node) or self.result(stage, node, None)
-
-
-def _symbols_in(tree: Any) -> set[Any]:
-    if isinstance(tree, tuple | list):
-        return set().union(*map(_symbols_in, tree))
-    return set(getattr(tree, "free_symbols", ()))

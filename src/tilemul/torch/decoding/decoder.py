@@ -92,7 +92,8 @@ class Decoder:
 
     def _crossed_of(self, cache: Any, has_beams: bool = False) -> Crossed:
         if cache not in self._crossed:
-            self._crossed[cache] = Crossed(crossed_layers(cache), self._rounds(), has_beams)
+            layers = crossed_layers(cache)
+            self._crossed[cache] = Crossed(layers, bool(layers) and self._rounds(), has_beams)
         return self._crossed[cache]
 
     def moving_part(self, cache: Any, order: Any) -> Any:
